@@ -1,0 +1,1 @@
+//! Places, starts and supervises the instances of a job.

@@ -1,0 +1,1 @@
+//! Topology, sharding and collectives for data-parallel programs.

@@ -1,0 +1,1 @@
+//! A graph engine whose results do not depend on threads, processes or vector width.

@@ -1,0 +1,1 @@
+//! The built-in jobs of poprun-rs, with their data sets and run folders.
