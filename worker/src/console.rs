@@ -1,0 +1,73 @@
+//! What a job prints. Instance 0 speaks for the job; on the others every call does nothing.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+
+/// The job's standard output and standard error.
+#[derive(Clone, Copy, Debug)]
+pub struct Console {
+    speaks: bool,
+    json: bool,
+    columns: Option<usize>,
+}
+
+impl Console {
+    pub fn new(speaks: bool, json: bool) -> Self {
+        Self {
+            speaks,
+            json,
+            columns: terminal_columns().filter(|_| speaks),
+        }
+    }
+
+    /// The width of the terminal that shows standard error, if one does.
+    pub fn columns(&self) -> Option<usize> {
+        self.columns
+    }
+
+    /// A line of progress, on standard error.
+    pub fn note(&self, text: impl Display) {
+        if self.speaks {
+            let erase_bar = if self.columns.is_some() {
+                "\r\x1b[K"
+            } else {
+                ""
+            };
+            write_whole(std::io::stderr(), &format!("{erase_bar}{text}\n"));
+        }
+    }
+
+    pub fn warn(&self, text: impl Display) {
+        self.note(format_args!("warning: {text}"));
+    }
+
+    /// A line of the result, for people: on standard output, unless JSON has that to itself.
+    pub fn say(&self, text: impl Display) {
+        if self.json {
+            self.note(text);
+        } else if self.speaks {
+            write_whole(std::io::stdout(), &format!("{text}\n"));
+        }
+    }
+
+    /// A line of the result, for programs. It is printed only under `--json`.
+    pub fn json(&self, value: &impl serde::Serialize) {
+        if self.speaks && self.json {
+            let line = serde_json::to_string(value).expect("results have string keys");
+            write_whole(std::io::stdout(), &format!("{line}\n"));
+        }
+    }
+}
+
+/// A closed pipe must not panic a job that may still have a checkpoint to write.
+fn write_whole(mut stream: impl Write, text: &str) {
+    let _ = stream.write_all(text.as_bytes());
+}
+
+fn terminal_columns() -> Option<usize> {
+    // Under the launcher, standard error is a pipe, and the variable tells what lies behind it.
+    match std::env::var("POPRUN_TERMINAL_COLUMNS") {
+        Ok(columns) => columns.parse().ok(),
+        Err(_) => std::io::stderr().is_terminal().then_some(80),
+    }
+}
