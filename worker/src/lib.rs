@@ -1,6 +1,7 @@
 //! The built-in jobs of poprun-rs, with their data sets and run folders.
 
 mod console;
+pub mod data;
 mod instance;
 mod options;
 mod train;

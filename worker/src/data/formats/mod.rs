@@ -1,0 +1,3 @@
+//! One reader for each file format.
+
+pub mod idx;

@@ -1,0 +1,80 @@
+//! What a model asks of its data, and what a run folder remembers of the data it was trained on.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+/// What the targets mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Task {
+    /// Each sample belongs to one class.
+    Classification,
+    /// Each sample has one or more numbers to predict.
+    Regression,
+}
+
+/// What a model asks of its data. The default asks nothing: the model is built to fit the data.
+#[derive(Clone, Debug, Default)]
+pub struct Needs {
+    /// The model's inputs, in order.
+    pub inputs: Vec<InputNeed>,
+    /// The count of classes that the model tells apart, or of values that it predicts.
+    pub outputs: Option<usize>,
+    /// The task, where the model or its loss settles it.
+    pub task: Option<Task>,
+    /// The data that the model was trained on.
+    pub schema: Option<Schema>,
+}
+
+/// One input of a model.
+#[derive(Clone, Debug)]
+pub struct InputNeed {
+    /// The model's name for it.
+    pub name: String,
+    /// The shape of one sample; `None` is an axis of any length.
+    pub shape: Vec<Option<usize>>,
+}
+
+/// The names and preparation of a run's data, kept so that later jobs read new data the same way.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Schema {
+    pub(super) version: u32,
+    pub(super) task: Option<Task>,
+    pub(super) input_shapes: Vec<Vec<usize>>,
+    pub(super) class_names: Option<Vec<String>>,
+    pub(super) columns: Option<Columns>,
+}
+
+/// The columns of a table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Columns {
+    pub features: Vec<String>,
+    pub label: Option<String>,
+}
+
+impl Schema {
+    /// Its name in a run folder.
+    pub const FILE: &str = "data.json";
+    pub(super) const VERSION: u32 = 1;
+
+    /// The contents of [`Self::FILE`].
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("a schema is plain data") + "\n"
+    }
+
+    /// Reads a file that [`Self::to_json`] made.
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let json: serde_json::Value = serde_json::from_slice(&std::fs::read(path)?)?;
+            let version = &json["version"];
+            ensure!(
+                *version == Self::VERSION,
+                "its version, {version}, needs a later release"
+            );
+            Ok(serde_json::from_value(json)?)
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+}

@@ -1,0 +1,150 @@
+//! A split of a data set, fitted to a model.
+
+use anyhow::Result;
+use sha2::{Digest, Sha256};
+
+use super::array::Sample;
+use super::fit::Feed;
+use super::holdout::Selection;
+use super::labels::{Labels, Target};
+use super::schema::{Columns, Schema};
+
+/// One input of a model, with the data that feeds it.
+#[derive(Clone)]
+pub struct Input {
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    pub(super) feed: Feed,
+}
+
+impl Input {
+    /// The model's name for it, or the file's where the model is built to fit the data.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The shape of one sample.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+}
+
+/// Samples that can be copied out in any order. It is never empty.
+#[derive(Clone)]
+pub struct DataSet {
+    pub(super) origin: String,
+    pub(super) inputs: Vec<Input>,
+    pub(super) labels: Option<Labels>,
+    pub(super) columns: Option<Columns>,
+    pub(super) selection: Selection,
+}
+
+#[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
+impl DataSet {
+    /// The count of samples.
+    pub fn len(&self) -> usize {
+        self.selection.len()
+    }
+
+    /// The inputs, in the model's order.
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// What there is to predict, if the data has labels.
+    pub fn target(&self) -> Option<Target> {
+        self.labels.as_ref().map(|labels| labels.target)
+    }
+
+    /// The names of the first classes, or of all, where the data or the model gives them.
+    pub fn class_names(&self) -> Option<&[String]> {
+        self.labels.as_ref()?.class_names.as_deref()
+    }
+
+    /// Copies one input of the chosen samples to the start of `out`, and zeroes the rest.
+    pub fn copy_inputs<T: Sample>(
+        &self,
+        input: usize,
+        rows: impl IntoIterator<Item = usize>,
+        mut out: &mut [T],
+    ) -> Result<()> {
+        let input = &self.inputs[input];
+        let width = input.shape.iter().product();
+        for index in rows {
+            let (sample, rest) = out.split_at_mut(width);
+            input.feed.copy_row(self.selection.row(index), sample)?;
+            out = rest;
+        }
+        out.fill(T::default());
+        Ok(())
+    }
+
+    /// Copies the chosen samples' class indices or values to the start of `out`, and zeroes the
+    /// rest. Panics if the data has no labels.
+    pub fn copy_targets<T: Sample>(
+        &self,
+        rows: impl IntoIterator<Item = usize>,
+        mut out: &mut [T],
+    ) {
+        let labels = self.labels.as_ref().expect("the data has labels");
+        for index in rows {
+            let (sample, rest) = out.split_at_mut(labels.width());
+            labels.copy_row(self.selection.row(index), sample);
+            out = rest;
+        }
+        out.fill(T::default());
+    }
+
+    /// What a run folder should remember of this data.
+    pub fn schema(&self) -> Schema {
+        Schema {
+            version: Schema::VERSION,
+            task: self.target().map(Target::task),
+            input_shapes: self
+                .inputs
+                .iter()
+                .map(|input| input.shape.clone())
+                .collect(),
+            class_names: self.class_names().map(Vec::from),
+            columns: self.columns.clone(),
+        }
+    }
+
+    /// A short text that changes with the samples and their preparation, but not with their path.
+    pub fn fingerprint(&self) -> String {
+        let mut hash = Sha256::new();
+        hash.update(format!("{:?}{}", self.selection, self.schema().to_json()));
+        let inputs = self.inputs.iter().map(|input| input.feed.checksum());
+        for checksum in inputs.chain(self.labels.iter().map(Labels::checksum)) {
+            hash.update(checksum.to_le_bytes());
+        }
+        hash.finalize()[..12]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect()
+    }
+
+    /// One line on what the data is.
+    pub fn describe(&self) -> String {
+        let shapes = self.inputs.iter().map(|input| {
+            let axes: Vec<_> = input.shape.iter().map(usize::to_string).collect();
+            if axes.is_empty() {
+                "1".into()
+            } else {
+                axes.join("×")
+            }
+        });
+        let target = match self.target() {
+            Some(Target::Classes(count)) => format!("{count} classes"),
+            Some(Target::Values(1)) => "one value to predict".into(),
+            Some(Target::Values(count)) => format!("{count} values to predict"),
+            None => "no labels".into(),
+        };
+        let shapes = shapes.collect::<Vec<_>>().join(" and ");
+        format!(
+            "{}: {} samples of {shapes}, {target}",
+            self.origin,
+            self.len()
+        )
+    }
+}
