@@ -3,90 +3,15 @@
 //! Strides cover Fortran order, records with a label in front, and a change of channel order, so
 //! none of these needs a copy of the data.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use half::{bf16, f16};
 
 use super::bytes::Bytes;
+use super::number::{ByteOrder, Element, Sample};
 
 const AXES_MAX: usize = 8;
 /// A fingerprint reads about this much of a larger array, in evenly spaced blocks.
 const FINGERPRINT_BYTES_MAX: usize = 1 << 30;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    Bool,
-    U8,
-    I8,
-    U16,
-    I16,
-    U32,
-    I32,
-    U64,
-    I64,
-    F16,
-    Bf16,
-    F32,
-    F64,
-}
-
-impl Element {
-    pub fn size(self) -> usize {
-        match self {
-            Self::Bool | Self::U8 | Self::I8 => 1,
-            Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
-            Self::U32 | Self::I32 | Self::F32 => 4,
-            Self::U64 | Self::I64 | Self::F64 => 8,
-        }
-    }
-
-    pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
-    }
-
-    /// The bytes of an array of this type, unless they overflow.
-    pub fn bytes_for(self, shape: &[usize]) -> Result<usize> {
-        let bytes = shape
-            .iter()
-            .try_fold(self.size(), |n, &axis| n.checked_mul(axis));
-        bytes.with_context(|| format!("its header claims an impossible shape, {shape:?}"))
-    }
-}
-
-/// A number type that samples can be copied into.
-pub trait Sample: Copy + Default {
-    /// Converts as `as` does.
-    fn from_float(value: f64) -> Self;
-    /// Converts as `as` does.
-    fn from_integer(value: i64) -> Self;
-    /// The same slice, if this type is `f32`.
-    fn as_f32(values: &mut [Self]) -> Option<&mut [f32]>;
-}
-
-macro_rules! samples {
-    ($($type:ty => $as_f32:expr),*) => {$(
-        impl Sample for $type {
-            #[inline]
-            fn from_float(value: f64) -> Self {
-                value as Self
-            }
-            #[inline]
-            fn from_integer(value: i64) -> Self {
-                value as Self
-            }
-            fn as_f32(values: &mut [Self]) -> Option<&mut [f32]> {
-                $as_f32(values)
-            }
-        }
-    )*};
-}
-samples!(f32 => Some, f64 => |_| None, i64 => |_| None, i32 => |_| None, u32 => |_| None);
-samples!(u8 => |_| None);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ByteOrder {
-    Little,
-    Big,
-}
 
 /// One axis of a sample. The stride is in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +36,16 @@ impl Array {
     /// A view of `bytes` in C order. The first axis of `shape` counts the samples.
     pub fn new(bytes: &Bytes, element: Element, order: ByteOrder, shape: &[usize]) -> Result<Self> {
         Self::strided(bytes, element, order, shape, |axis| &shape[axis + 1..])
+    }
+
+    /// A view of `bytes` in Fortran order.
+    pub fn fortran(
+        bytes: &Bytes,
+        element: Element,
+        order: ByteOrder,
+        shape: &[usize],
+    ) -> Result<Self> {
+        Self::strided(bytes, element, order, shape, |axis| &shape[..axis])
     }
 
     fn strided<'a>(
@@ -168,6 +103,58 @@ impl Array {
         self
     }
 
+    /// The field of each flat row that starts at number `start` and has this shape in C order.
+    pub fn field(&self, start: usize, shape: &[usize]) -> Self {
+        let ([run], width) = (&self.runs[..], shape.iter().product::<usize>()) else {
+            panic!("only a flat row has fields");
+        };
+        assert!(start + width <= run.length);
+        let stride = |axis: usize| shape[axis + 1..].iter().product::<usize>() * run.stride;
+        let axes = (0..shape.len()).map(|axis| Axis {
+            length: shape[axis],
+            stride: stride(axis),
+        });
+        let parts = self
+            .parts
+            .iter()
+            .map(|(bytes, rows)| (bytes.skip(start * run.stride), *rows));
+        Self {
+            parts: parts.collect(),
+            ..self.clone()
+        }
+        .with_axes(axes.collect())
+    }
+
+    /// The same samples with their axes in another order.
+    pub fn permuted(&self, order: [usize; 3]) -> Self {
+        self.clone()
+            .with_axes(order.map(|axis| self.axes[axis]).into())
+    }
+
+    /// One sample, as an array whose rows run along the sample's first axis.
+    pub fn sample(&self, row: usize) -> Self {
+        let ((bytes, start), first) = (self.locate(row), self.axes[0]);
+        let parts = vec![(bytes.skip(start), first.length)];
+        let (axes, runs) = (vec![], vec![]);
+        Self {
+            parts,
+            row_stride: first.stride,
+            axes,
+            runs,
+            ..*self
+        }
+        .with_axes(self.axes[1..].into())
+    }
+
+    /// Adds the rows of an array that is laid out like this one.
+    pub fn append(&mut self, other: Self) {
+        assert!(
+            (self.element, self.row_stride, &self.axes)
+                == (other.element, other.row_stride, &other.axes)
+        );
+        self.parts.extend(other.parts);
+    }
+
     pub fn rows(&self) -> usize {
         self.parts.iter().map(|(_, rows)| rows).sum()
     }
@@ -202,10 +189,15 @@ impl Array {
         value[0]
     }
 
-    fn row_bytes(&self, mut row: usize) -> &[u8] {
+    fn row_bytes(&self, row: usize) -> &[u8] {
+        let (bytes, start) = self.locate(row);
+        &bytes[start..]
+    }
+
+    fn locate(&self, mut row: usize) -> (&Bytes, usize) {
         for (bytes, rows) in &self.parts {
             if row < *rows {
-                return &bytes[row * self.row_stride..];
+                return (bytes, row * self.row_stride);
             }
             row -= rows;
         }

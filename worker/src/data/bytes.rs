@@ -9,9 +9,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 /// The most that one compressed array or file may expand to.
-pub const EXPANDED_BYTES_MAX: u64 = 4 << 30;
+const EXPANDED_BYTES_MAX: u64 = 4 << 30;
 /// Deflate cannot shrink anything by more than this factor.
-const DEFLATE_RATIO_MAX: u64 = 1032;
+pub const DEFLATE_RATIO_MAX: u64 = 1032;
 /// Expanded data larger than this goes to a temporary file.
 const EXPANDED_IN_MEMORY_MAX: usize = 128 << 20;
 
@@ -28,11 +28,19 @@ impl Bytes {
         Self { owner, range }
     }
 
-    /// Maps a file. The caller names it in any error.
-    pub fn map(path: &Path) -> Result<Self> {
+    fn map(path: &Path) -> Result<Self> {
         // Asked first, since opening a named pipe would block.
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
         Ok(Self::map_file(&File::open(path)?)?)
+    }
+
+    /// Maps a file and reads it with `read`. Any error names the file.
+    pub fn read_file<T>(path: &Path, read: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let result = Self::map(path).and_then(|file| {
+            ensure!(!file.is_empty(), "it is empty");
+            read(&file)
+        });
+        result.with_context(|| format!("cannot read {}", path.display()))
     }
 
     fn map_file(file: &File) -> io::Result<Self> {
@@ -52,6 +60,19 @@ impl Bytes {
         let (owner, range) = (self.owner.clone(), start..start + length);
         Ok(Self { owner, range })
     }
+
+    /// All but the first `count` bytes.
+    pub fn skip(&self, count: usize) -> Self {
+        assert!(count <= self.len());
+        let (owner, range) = (self.owner.clone(), self.range.start + count..self.range.end);
+        Self { owner, range }
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
 }
 
 impl Deref for Bytes {
@@ -69,8 +90,15 @@ pub struct Spool {
     file: Option<BufWriter<File>>,
 }
 
+impl Default for Spool {
+    /// A spool for data that grows with a data set.
+    fn default() -> Self {
+        Self::new(1 << 20)
+    }
+}
+
 impl Spool {
-    pub fn new(memory_max: usize) -> Self {
+    fn new(memory_max: usize) -> Self {
         let (memory, file) = (Vec::new(), None);
         Self {
             memory,

@@ -1,36 +1,380 @@
-//! Matching a file's arrays to a model's inputs.
+//! Matching a file's samples to one input of a model.
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 
-use super::array::{Array, Element, Sample};
+use super::array::Array;
+use super::feed::{Feed, Reader, Scaling};
+use super::image::Transform;
+use super::labels::is_whole;
+use super::number::Element;
+use super::preparation::{Channels, Preparation, Size};
+use super::raw::RawInput;
+use super::schema::InputNeed;
 use super::set::Input;
+use super::shape_text;
 
-/// Produces one input of each sample.
-#[derive(Clone)]
-pub struct Feed(Array);
+const SAY_CHANNELS: &str = "say which with --channels first or --channels last";
 
-impl Feed {
-    pub fn copy_row<T: Sample>(&self, row: usize, out: &mut [T]) -> Result<()> {
-        self.0.copy_row(row, out);
-        if let (Element::U8, Some(pixels)) = (self.0.element(), T::as_f32(out)) {
-            pixels.iter_mut().for_each(|pixel| *pixel /= 255.0);
-        }
-        Ok(())
+pub struct Fit<'a> {
+    /// Without a need, the model is built for the data, and takes images with channels first.
+    pub need: Option<&'a InputNeed>,
+    pub preparation: &'a Preparation,
+    pub warnings: &'a mut Vec<String>,
+}
+
+struct Fitted {
+    reader: Reader,
+    shape: Vec<usize>,
+    channels: Option<Channels>,
+}
+
+impl Fit<'_> {
+    pub fn input(&mut self, raw: &RawInput) -> Result<Input> {
+        let (fitted, bytes) = match raw {
+            RawInput::Array(array, order) => {
+                (self.array(array, *order)?, array.element() == Element::U8)
+            }
+            RawInput::Files(files) => {
+                let size = self
+                    .preparation
+                    .crop
+                    .or(self.preparation.resize)
+                    .map(Size::sides);
+                let (transform, shape) = self.transform(
+                    size.or(self.model_size()),
+                    || files.common_size(),
+                    || files.channels(),
+                )?;
+                (
+                    Fitted::image(Reader::Files(files.clone(), transform), transform, shape),
+                    true,
+                )
+            }
+        };
+        let Fitted {
+            reader,
+            shape,
+            channels,
+        } = fitted;
+        let feed = Feed {
+            reader,
+            scaling: Scaling::new(self.preparation, bytes, &shape, channels)?,
+        };
+        let name = self.need.map_or("x", |need| &need.name).into();
+        Ok(Input {
+            name,
+            shape,
+            channels,
+            feed,
+        })
     }
 
-    pub fn checksum(&self) -> u32 {
-        self.0.checksum()
+    fn array(&mut self, array: &Array, fixed_order: Option<Channels>) -> Result<Fitted> {
+        let stated = fixed_order.or(self.preparation.channels);
+        ensure!(
+            self.preparation
+                .channels
+                .is_none_or(|given| Some(given) == stated),
+            "--channels does not apply: this format has its own order"
+        );
+        let size = self
+            .preparation
+            .crop
+            .or(self.preparation.resize)
+            .map(Size::sides);
+        let Some(need) = self.need else {
+            return match size {
+                Some(_) => self.images(array, stated, size),
+                None => Ok(self.natural(array, stated)),
+            };
+        };
+        if need.integer && array.element().is_float() {
+            check_whole(array, &need.name)?;
+        }
+        if size.is_none()
+            && let Some(fitted) = self.view(array, stated, need)
+        {
+            return Ok(fitted);
+        }
+        self.images(array, stated, size).with_context(|| {
+            let (have, want) = (shape_text(&array.shape()), shape_text(&need.shape));
+            format!(
+                "the samples have shape {have}, and the model's input {:?} takes {want}",
+                need.name
+            )
+        })
+    }
+
+    /// The samples for a model that is built to fit them.
+    fn natural(&mut self, array: &Array, stated: Option<Channels>) -> Fitted {
+        let shape = array.shape();
+        match shape[..] {
+            [] => Fitted::plain(array.clone(), vec![1], None),
+            [height, width] => {
+                Fitted::plain(array.clone(), vec![1, height, width], Some(Channels::First))
+            }
+            [_, _, _] => {
+                let order = stated.or(Channels::guess(&shape)).unwrap_or_else(|| {
+                    self.warn_ambiguous(&shape, "channels first");
+                    Channels::First
+                });
+                Fitted::reordered(array, order, Channels::First)
+            }
+            _ => Fitted::plain(array.clone(), shape, None),
+        }
+    }
+
+    /// The samples as the model takes them, if a change of axes alone gives that.
+    fn view(
+        &mut self,
+        array: &Array,
+        stated: Option<Channels>,
+        need: &InputNeed,
+    ) -> Option<Fitted> {
+        let (shape, order) = (array.shape(), model_order(need));
+        if shape.len() == 3 && need.shape.len() == 3 {
+            return self.reorder(array, stated, need);
+        }
+        let channels = (need.shape.len() == 3).then_some(order);
+        if let Some(shape) = same_but_for_ones(&shape, &need.shape) {
+            return Some(Fitted::plain(array.clone(), shape, channels));
+        }
+        let wanted: Vec<usize> = need.shape.iter().copied().collect::<Option<_>>()?;
+        if Element::U8.bytes_for(&wanted).ok()? != array.width() {
+            return None;
+        }
+        let is_colour =
+            |shape: &[usize]| Channels::guess(shape).is_some_and(|order| order.pick(shape)[2] > 1);
+        match (shape.len(), wanted.len(), stated) {
+            (1, 3, Some(stated)) => {
+                let images = array.field(0, &stated.arrange(order.pick(&wanted)));
+                return Some(Fitted::reordered(&images, stated, order));
+            }
+            (1, _, _) if is_colour(&wanted) => {
+                self.warn_ambiguous(&shape, "being in the model's order")
+            }
+            (_, 1, _) if is_colour(&shape) => self.warnings.push(format!(
+                "the model's input is flat, so its channel order is ambiguous: each {} image is \
+                 flattened as it is stored",
+                shape_text(&shape)
+            )),
+            (1, _, _) | (_, 1, _) => {}
+            _ => return None,
+        }
+        Some(Fitted::plain(array.clone(), wanted, channels))
+    }
+
+    fn reorder(
+        &mut self,
+        array: &Array,
+        stated: Option<Channels>,
+        need: &InputNeed,
+    ) -> Option<Fitted> {
+        let (shape, order) = (array.shape(), model_order(need));
+        let other = if order == Channels::First {
+            Channels::Last
+        } else {
+            Channels::First
+        };
+        let fits = |from: Channels| matches(&order.arrange(from.pick(&shape)), &need.shape);
+        let from = match (stated, fits(order), fits(other)) {
+            (Some(stated), _, _) => Some(stated).filter(|&stated| fits(stated))?,
+            (None, true, true) => Channels::guess(&shape).unwrap_or_else(|| {
+                if array.width() > 1 {
+                    self.warn_ambiguous(&shape, "being in the model's order");
+                }
+                order
+            }),
+            (None, true, false) => order,
+            (None, false, true) => other,
+            (None, false, false) => return None,
+        };
+        Some(Fitted::reordered(array, from, order))
+    }
+
+    fn warn_ambiguous(&mut self, shape: &[usize], assumed: &str) {
+        let shape = shape_text(shape);
+        self.warnings.push(format!(
+            "the channel order of samples of shape {shape} is ambiguous, and they are read as \
+             {assumed}; {SAY_CHANNELS}"
+        ));
+    }
+
+    /// Samples that are images, and need a change of size or of colours.
+    fn images(
+        &mut self,
+        array: &Array,
+        stated: Option<Channels>,
+        size: Option<[usize; 2]>,
+    ) -> Result<Fitted> {
+        let shape = array.shape();
+        let array = match (shape.len(), stated.or(Channels::guess(&shape))) {
+            (2, _) => array.clone(),
+            (3, Some(order)) => array.permuted(order.pick(&[0, 1, 2])),
+            (3, None) => bail!("the channel order is ambiguous: {SAY_CHANNELS}"),
+            _ if size.is_some() => {
+                bail!("--resize and --crop need images, and the samples are not")
+            }
+            _ => bail!("they do not fit"),
+        };
+        let shape = array.shape();
+        let (own_size, own_channels) = ([shape[0], shape[1]], shape.get(2).copied().unwrap_or(1));
+        let (transform, shape) = self.transform(size, || Ok(own_size), || Ok(own_channels))?;
+        transform.check(own_size, own_channels)?;
+        if own_channels > transform.channels {
+            let wanted = transform.channels;
+            self.warnings.push(format!(
+                "the images have {own_channels} channels, and are converted to the model's {wanted}"
+            ));
+        }
+        Ok(Fitted::image(
+            Reader::Images(array, transform),
+            transform,
+            shape,
+        ))
+    }
+
+    /// The height and width of the model's images, if it fixes both.
+    fn model_size(&self) -> Option<[usize; 2]> {
+        let [height, width, _] = image_need(self.need?)?;
+        Some([height?, width?])
+    }
+
+    /// How to make images into what the model takes, and the shape that results. The data's own
+    /// size and channel count are asked for only if nothing else settles them.
+    fn transform(
+        &mut self,
+        size: Option<[usize; 2]>,
+        own_size: impl Fn() -> Result<[usize; 2]>,
+        own_channels: impl Fn() -> Result<usize>,
+    ) -> Result<(Transform, Vec<usize>)> {
+        let size @ [height, width] = size.map_or_else(own_size, Ok)?;
+        let Preparation { resize, crop, .. } = *self.preparation;
+        let resize = if crop.is_some() {
+            resize
+        } else {
+            resize.or(Some(Size::Exact(size)))
+        };
+        let made = |channels, order| Transform {
+            resize,
+            size,
+            channels,
+            order,
+        };
+        let Some(need) = self.need else {
+            let channels = own_channels()?;
+            return Ok((
+                made(channels, Channels::First),
+                vec![channels, height, width],
+            ));
+        };
+        if let [Some(count)] = need.shape[..]
+            && let Some(channels) = [1, 3]
+                .into_iter()
+                .find(|channels| channels * height * width == count)
+        {
+            if channels > 1 {
+                self.warnings.push("the model's input is flat, so its channel order is ambiguous: images are flattened with channels last".into());
+            }
+            return Ok((made(channels, Channels::Last), vec![count]));
+        }
+        let Some([wanted_height, wanted_width, channels]) = image_need(need) else {
+            bail!(
+                "the model takes {}, which is not an image of {height}×{width}",
+                shape_text(&need.shape)
+            );
+        };
+        let wanted = [wanted_height, wanted_width];
+        ensure!(
+            matches(&size, &wanted),
+            "the images are {height}×{width} and the model's are {}: make them so with --resize or --crop",
+            shape_text(&wanted)
+        );
+        let transform = made(channels.map_or_else(own_channels, Ok)?, model_order(need));
+        let shape = transform.order.arrange([height, width, transform.channels]);
+        Ok((
+            transform,
+            if need.shape.len() == 2 {
+                size.into()
+            } else {
+                shape.into()
+            },
+        ))
     }
 }
 
-pub fn input(name: &str, array: &Array) -> Input {
-    let mut shape = array.shape();
-    if shape.len() == 2 {
-        shape.insert(0, 1);
+impl Fitted {
+    fn plain(array: Array, shape: Vec<usize>, channels: Option<Channels>) -> Self {
+        Self {
+            reader: Reader::Plain(array),
+            shape,
+            channels,
+        }
     }
-    Input {
-        name: name.into(),
-        shape,
-        feed: Feed(array.clone()),
+
+    fn reordered(array: &Array, from: Channels, to: Channels) -> Self {
+        let array = array.permuted(to.arrange(from.pick(&[0, 1, 2])));
+        let shape = array.shape();
+        Self::plain(array, shape, Some(to))
     }
+
+    fn image(reader: Reader, transform: Transform, shape: Vec<usize>) -> Self {
+        let channels = (shape.len() == 3).then_some(transform.order);
+        Self {
+            reader,
+            shape,
+            channels,
+        }
+    }
+}
+
+/// Channels come first in ONNX's operators, so that is the order where nothing shows another.
+fn model_order(need: &InputNeed) -> Channels {
+    need.channels
+        .or(Channels::guess(&need.shape))
+        .unwrap_or(Channels::First)
+}
+
+/// The height, width and channels of an input that can be an image.
+fn image_need(need: &InputNeed) -> Option<[Option<usize>; 3]> {
+    match need.shape[..] {
+        [height, width] => Some([height, width, Some(1)]),
+        [_, _, _] => Some(model_order(need).pick(&need.shape)),
+        _ => None,
+    }
+}
+
+fn matches(shape: &[usize], wanted: &[Option<usize>]) -> bool {
+    shape.len() == wanted.len()
+        && shape
+            .iter()
+            .zip(wanted)
+            .all(|(&axis, wanted)| wanted.is_none_or(|length| length == axis))
+}
+
+/// The wanted shape with its free axes filled in, if it differs only by axes of length 1.
+fn same_but_for_ones(shape: &[usize], wanted: &[Option<usize>]) -> Option<Vec<usize>> {
+    if matches(shape, wanted) {
+        return Some(shape.into());
+    }
+    let mut axes = shape.iter().copied().filter(|&axis| axis != 1);
+    let filled = wanted.iter().map(|&wanted| match wanted {
+        Some(1) => Some(1),
+        _ => axes
+            .next()
+            .filter(|&axis| wanted.is_none_or(|length| length == axis)),
+    });
+    let filled = filled.collect::<Option<_>>();
+    filled.filter(|_| axes.next().is_none())
+}
+
+fn check_whole(array: &Array, name: &str) -> Result<()> {
+    let mut values = vec![0.0; array.width()];
+    for row in 0..array.rows() {
+        array.copy_row(row, &mut values);
+        if let Some(value) = values.iter().find(|&&value| !is_whole(value)) {
+            bail!("the model's input {name:?} takes whole numbers, and sample {row} has {value}");
+        }
+    }
+    Ok(())
 }

@@ -1,14 +1,14 @@
 //! Turning a file's labels into class indices or regression targets, and checking their range.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::array::{Array, Sample};
+use super::array::Array;
+use super::listed;
+use super::number::Sample;
+use super::raw::{CLASSES_MAX, RawLabels};
 use super::schema::Task;
-
-/// The most classes that a data set may have.
-pub const CLASSES_MAX: usize = 1 << 17;
 
 /// What a model must predict for each sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,22 +36,14 @@ impl Target {
     }
 }
 
-/// Labels as a file holds them.
-#[derive(Clone)]
-pub struct RawLabels {
-    /// Where they are, for messages.
-    pub origin: String,
-    pub array: Array,
-    /// Where labels are text, the names that `array` indexes, in class order.
-    pub names: Option<Vec<String>>,
-}
-
-/// What is settled before the labels are read, by the model or by the training split.
+/// What is settled before the labels are read: by an option, the model or the training split.
 #[derive(Clone, Copy, Default)]
 pub struct Known<'a> {
     pub task: Option<Task>,
     pub width: Option<usize>,
     pub class_names: Option<&'a [String]>,
+    /// Whether any whole numbers are classes, however far apart.
+    pub any_number_is_a_class: bool,
 }
 
 #[derive(Clone)]
@@ -64,21 +56,13 @@ pub struct Labels {
 }
 
 impl RawLabels {
-    pub fn new(origin: impl ToString, array: Array) -> Self {
-        Self {
-            origin: origin.to_string(),
-            array,
-            names: None,
-        }
-    }
-
     pub fn resolve(&self, known: Known) -> Result<Labels> {
-        let labels = match known.task.unwrap_or_else(|| self.likely_task()) {
+        let labels = match known.task.unwrap_or_else(|| self.likely_task(known.width)) {
             Task::Regression => self.values(known),
             Task::Classification if self.array.width() > 1 => self.one_hot(known),
             Task::Classification => match &self.names {
                 Some(names) => self.named(names, known),
-                None => self.indices(known),
+                None => self.numbered(known),
             },
         };
         labels.with_context(|| format!("bad labels in {}", self.origin))
@@ -94,13 +78,19 @@ impl RawLabels {
         }
     }
 
-    fn likely_task(&self) -> Task {
+    fn likely_task(&self, model_width: Option<usize>) -> Task {
         let mut rows = 0..self.array.rows();
-        let classes = match self.array.width() {
-            1 => {
-                !self.array.element().is_float() || rows.all(|row| is_whole(self.array.get(row, 0)))
+        let classes = match (self.array.width(), model_width) {
+            _ if self.names.is_some() => true,
+            (1, Some(width)) => width > 1,
+            (1, None) => rows.all(|row| is_whole(self.array.get(row, 0))),
+            // By the majority, so that one damaged one-hot row is an error, not a change of task.
+            _ => {
+                2 * rows
+                    .filter(|&row| hot_index(&self.array, row).is_some())
+                    .count()
+                    > self.array.rows()
             }
-            _ => rows.all(|row| hot_index(&self.array, row).is_some()),
         };
         if classes {
             Task::Classification
@@ -111,10 +101,9 @@ impl RawLabels {
 
     fn values(&self, known: Known) -> Result<Labels> {
         if let Some(names) = &self.names {
-            let text = names.iter().find(|name| name.parse::<f64>().is_err());
             bail!(
-                "regression needs numbers, and {:?} is a class name",
-                text.unwrap_or(&names[0])
+                "regression needs numbers, and these are class names: {}",
+                listed(names)
             );
         }
         let width = self.array.width();
@@ -149,62 +138,128 @@ impl RawLabels {
     }
 
     fn named(&self, names: &[String], known: Known) -> Result<Labels> {
-        let classes = known.class_names.unwrap_or(names);
+        let numbers: Option<Vec<i64>> = names.iter().map(|name| name.parse().ok()).collect();
+        let as_indices = numbers
+            .as_ref()
+            .and_then(|numbers| index_count(numbers, known));
+        if let (Some(numbers), Some(count)) = (&numbers, as_indices) {
+            let renumbering = Some(
+                (0..)
+                    .zip(numbers.iter().map(|&class| class as usize))
+                    .collect(),
+            );
+            return Ok(Labels {
+                renumbering,
+                ..self.labels(Target::Classes(count), known.class_names)
+            });
+        }
+        let mut own = names.to_vec();
+        if !self.names_in_class_order {
+            // Text sorts as Python sorts it, which is how Keras and torchvision number classes.
+            own.sort_by_key(|name| (numbers.as_ref().and(name.parse::<i64>().ok()), name.clone()));
+        }
+        let classes = known.class_names.unwrap_or(&own);
         let count = known.width.unwrap_or(classes.len());
         ensure!(
-            classes.len() <= count,
-            "there are {} classes ({}), and the model has {count}",
+            classes.len() == count,
+            "there are {} classes ({}), and the model has {count}. If some are only absent, name \
+             them all, in order, with --classes",
             classes.len(),
-            super::listed(classes)
+            listed(classes)
         );
-        let index: HashMap<_, _> = classes.iter().zip(0..).collect();
-        let class_of = |name| match index.get(name) {
+        self.renumbered((0..).zip(names.iter().cloned()), classes)
+    }
+
+    /// Labels whose numbers stand for names, each of which must be one of `classes`.
+    fn renumbered(
+        &self,
+        names: impl Iterator<Item = (i64, String)>,
+        classes: &[String],
+    ) -> Result<Labels> {
+        let mut index: HashMap<_, _> = classes
+            .iter()
+            .map(|name| name.to_lowercase())
+            .zip(0..)
+            .collect();
+        index.extend(classes.iter().cloned().zip(0..));
+        let class_of = |name: String| match index.get(&name).or(index.get(&name.to_lowercase())) {
             Some(&class) => Ok(class),
             None => bail!(
-                "{name:?} is not a class of the model: {}",
-                super::listed(classes)
+                "label {name:?} is out of range: the classes are {}",
+                listed(classes)
             ),
         };
-        let pairs = (0..)
-            .zip(names)
-            .map(|(number, name)| Ok((number, class_of(name)?)));
+        let pairs = names.map(|(number, name)| Ok((number, class_of(name)?)));
         let renumbering = Some(pairs.collect::<Result<_>>()?);
         Ok(Labels {
             renumbering,
-            ..self.labels(Target::Classes(count), Some(classes))
+            ..self.labels(Target::Classes(classes.len()), Some(classes))
         })
     }
 
-    fn indices(&self, known: Known) -> Result<Labels> {
-        let limit = known.width.unwrap_or(CLASSES_MAX);
-        let (mut seen, mut largest) = (HashSet::new(), (0, 0));
+    fn numbered(&self, known: Known) -> Result<Labels> {
+        let first_rows = self.first_row_of_each_label()?;
+        let numbers: Vec<i64> = first_rows.keys().copied().collect();
+        if let Some(count) = index_count(&numbers, known) {
+            return Ok(self.labels(Target::Classes(count), known.class_names));
+        }
+        let names: Vec<String> = numbers.iter().map(i64::to_string).collect();
+        let own_classes = (known.any_number_is_a_class || numbers == [-1, 1])
+            && known.class_names.is_none()
+            && known.width.is_none_or(|width| width == names.len());
+        if own_classes || known.class_names.is_some_and(are_numbers) {
+            let classes = known.class_names.unwrap_or(&names);
+            return self.renumbered(numbers.into_iter().zip(names.clone()), classes);
+        }
+        let label = if numbers[0] < 0 {
+            numbers[0]
+        } else {
+            numbers[numbers.len() - 1]
+        };
+        let problem = format!(
+            "label {label} of sample {} is out of range",
+            first_rows[&label]
+        );
+        match known.width {
+            Some(count) => bail!("{problem}: the classes are numbered 0 to {}", count - 1),
+            None => bail!(
+                "{problem}: classes are numbered from 0, and {} different labels occur. Mend it, or \
+                 say what the labels are with --task classification or --task regression",
+                numbers.len()
+            ),
+        }
+    }
+
+    fn first_row_of_each_label(&self) -> Result<BTreeMap<i64, usize>> {
+        let mut first_rows = BTreeMap::new();
         for row in 0..self.array.rows() {
             let label = self.array.get(row, 0);
             ensure!(
-                is_whole(label) && (0.0..limit as f64).contains(&label),
-                "label {label} of sample {row} is out of range: classes are numbered from 0{}",
-                match known.width {
-                    Some(count) => format!(" to {}", count - 1),
-                    None => "; if these are quantities, give --task regression".into(),
-                }
+                is_whole(label),
+                "label {label} of sample {row} is out of range: a class is a whole number"
             );
-            if seen.insert(label as usize) && label as usize > largest.0 {
-                largest = (label as usize, row);
-            }
+            first_rows.entry(label as i64).or_insert(row);
+            ensure!(
+                first_rows.len() <= CLASSES_MAX,
+                "there are over {CLASSES_MAX} classes; for quantities, give --task regression"
+            );
         }
-        // One stray label would otherwise add hundreds of empty classes without a word.
-        let (label, row) = largest;
-        ensure!(
-            known.width.is_some() || known.task.is_some() || label < 2 * seen.len() + 16,
-            "label {label} of sample {row} is out of range: only {} different labels occur. Mend \
-             it, or say what the labels are with --task classification or --task regression",
-            seen.len()
-        );
-        Ok(self.labels(
-            Target::Classes(known.width.unwrap_or(label + 1)),
-            known.class_names,
-        ))
+        Ok(first_rows)
     }
+}
+
+/// The count of classes, if these distinct labels can be taken as class indices.
+fn index_count(labels: &[i64], known: Known) -> Option<usize> {
+    let (&smallest, &largest) = (labels.iter().min()?, labels.iter().max()?);
+    // Without a bound, one stray label would add hundreds of empty classes and no error.
+    let limit = known.width.unwrap_or(2 * labels.len() + 16);
+    let fits =
+        smallest >= 0 && (largest as usize) < limit && !known.class_names.is_some_and(are_numbers);
+    fits.then(|| known.width.unwrap_or(largest as usize + 1))
+}
+
+fn are_numbers(names: &[String]) -> bool {
+    names.iter().all(|name| name.parse::<i64>().is_ok())
 }
 
 impl Labels {
@@ -215,6 +270,7 @@ impl Labels {
             task,
             width,
             class_names: self.class_names.as_deref(),
+            ..Known::default()
         }
     }
 
@@ -246,7 +302,7 @@ impl Labels {
     }
 }
 
-fn is_whole(value: f64) -> bool {
+pub fn is_whole(value: f64) -> bool {
     value.fract() == 0.0
 }
 

@@ -1,22 +1,30 @@
 //! Data sets: finding the files, reading them, and fitting them to a model.
 //!
-//! A reader in [`formats`] yields a [`source::RawSplit`], whose arrays are views of the file.
-//! [`fit`] and [`labels`] match it to what the model [`Needs`], which gives a [`DataSet`].
+//! `source` finds the splits under a path. A reader yields a `RawSplit`, whose arrays are views of
+//! its file. `fit` and `labels` match that to what the model [`Needs`], which gives a [`DataSet`].
 
 mod array;
 pub(crate) mod bytes;
+mod catalog;
+mod feed;
 mod fit;
-mod formats;
+pub(crate) mod formats;
 mod holdout;
+mod image;
 mod labels;
+mod number;
 mod options;
+mod preparation;
+mod raw;
 mod schema;
 mod set;
 mod source;
+mod table;
 
-pub use array::{ByteOrder, Element, Sample};
 pub use labels::Target;
+pub use number::Sample;
 pub use options::{DataOptions, Splits};
+pub use preparation::Channels;
 pub use schema::{InputNeed, Needs, Schema, Task};
 pub use set::{DataSet, Input};
 
@@ -25,11 +33,29 @@ pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> Strin
     const SHOWN_MAX: usize = 40;
     let mut names = names.into_iter();
     let shown = names.by_ref().take(SHOWN_MAX);
-    let shown: Vec<String> = shown
-        .map(|name| name.as_ref().chars().take(80).collect())
-        .collect();
+    let shown: Vec<String> = shown.map(|name| excerpt(name.as_ref())).collect();
     match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// The start of a user's text, with nothing in it that a terminal would act on.
+pub(crate) fn excerpt(text: &str) -> String {
+    let printable = |letter: char| if letter.is_control() { ' ' } else { letter };
+    text.chars().take(80).map(printable).collect()
+}
+
+/// A shape as messages show it: `3×32×32`.
+pub(crate) fn shape_text<T: Copy + Into<Option<usize>>>(shape: &[T]) -> String {
+    let axis_text = |&axis: &T| {
+        axis.into()
+            .map_or("any".into(), |length| length.to_string())
+    };
+    let axes: Vec<String> = shape.iter().map(axis_text).collect();
+    if axes.is_empty() {
+        "1".into()
+    } else {
+        axes.join("×")
     }
 }

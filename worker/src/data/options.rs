@@ -2,13 +2,17 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::fit::Fit;
 use super::holdout::{Holdout, Selection};
 use super::labels::{Known, Labels};
-use super::schema::{Needs, Task};
-use super::set::DataSet;
-use super::source::{self, Split};
+use super::preparation::{Channels, Preparation};
+use super::raw::{RawInput, RawLabels, RawSplit, Request};
+use super::schema::{InputNeed, Needs, Task};
+use super::set::{DataSet, Input};
+use super::source::Source;
+use super::table::Decimal;
 
 /// The data options that `train`, `evaluate` and `predict` share.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -16,12 +20,31 @@ pub struct DataOptions {
     /// A data file or folder [default: the embedded digits]
     #[arg(long, value_name = "PATH")]
     pub data: Option<PathBuf>,
+    /// The column or array that holds the labels [default: label, target, class or y]
+    #[arg(long, value_name = "NAME")]
+    pub label: Option<String>,
     /// What the labels mean [default: judged from the model and the labels]
     #[arg(long, value_enum)]
     pub task: Option<Task>,
+    /// The names of the classes, in the order of the model's outputs
+    #[arg(
+        long,
+        value_name = "NAMES",
+        value_delimiter = ',',
+        allow_hyphen_values = true
+    )]
+    pub classes: Vec<String>,
     /// Use this fraction of the training data as the test split
-    #[arg(long, value_name = "FRACTION")]
+    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
     pub holdout: Option<f64>,
+    /// Columns of a table to leave out
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
+    pub(super) ignore: Vec<String>,
+    /// The decimal mark of a table [default: judged from its numbers]
+    #[arg(long, value_enum)]
+    pub(super) decimal: Option<Decimal>,
+    #[command(flatten)]
+    pub(super) preparation: Preparation,
 }
 
 /// The data of a training job.
@@ -33,71 +56,283 @@ pub struct Splits {
 }
 
 impl DataOptions {
-    /// Loads the training split, and the test split if there is one.
+    /// The options of a job that was given only `--data`.
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self {
+            data: Some(path.into()),
+            ..Self::default()
+        }
+    }
+
+    /// Loads the training split, and the test split if there is one. The labels settle the
+    /// classes, whatever the model has.
     pub fn load_splits(&self, needs: &Needs) -> Result<Splits> {
-        let task = self.task.or(needs.task);
-        let mut train = self.load(
-            Split::Train,
-            Known {
-                task,
-                ..Known::default()
-            },
-        )?;
-        let test = if let Some(fraction) = self.holdout {
-            let holdout = Holdout::new(train.len(), fraction)?;
+        let request = Request {
+            options: self,
+            needs,
+            labelled: true,
+        };
+        let source = Source::find(request)?;
+        let raw = source.train()(request)?;
+        let labels =
+            self.training_labels(raw.labels.as_ref().context("it has no labels")?, needs)?;
+        let mut train = self.assemble(raw, needs, Some(labels.clone()))?;
+        if let Some(holdout) = self.holdout(&train)? {
             train.selection = Selection::Kept(holdout);
-            DataSet {
+            let test = Some(DataSet {
                 selection: Selection::Held(holdout),
                 ..train.clone()
-            }
-        } else {
-            self.load(
-                Split::Test,
-                train.labels.as_ref().map(Labels::known).unwrap_or_default(),
-            )?
+            });
+            return Ok(Splits { train, test });
+        }
+        let Some(read_test) = source.separate_test() else {
+            return Ok(Splits { train, test: None });
         };
-        Ok(Splits {
-            train,
-            test: Some(test),
+        let needs = &like(&train, needs);
+        let raw = read_test(Request { needs, ..request })?;
+        let labels = raw
+            .labels
+            .as_ref()
+            .map(|raw| raw.resolve(labels.known()))
+            .transpose()?;
+        let test = Some(self.assemble(raw, needs, labels)?);
+        Ok(Splits { train, test })
+    }
+
+    /// Loads the test split, or the only one, with labels that the model can be scored against.
+    pub fn load_test(&self, needs: &Needs) -> Result<DataSet> {
+        self.load_one(Request {
+            options: self,
+            needs,
+            labelled: true,
         })
     }
 
-    /// Loads the test split, or the only one.
-    pub fn load_test(&self, needs: &Needs) -> Result<DataSet> {
-        let task = self.task.or(needs.task);
-        self.load(
-            Split::Test,
-            Known {
-                task,
-                width: needs.outputs,
-                class_names: None,
-            },
-        )
+    /// Loads the test split, or the only one. Labels are not needed, and bad ones are left out.
+    pub fn load_unlabelled(&self, needs: &Needs) -> Result<DataSet> {
+        self.load_one(Request {
+            options: self,
+            needs,
+            labelled: false,
+        })
     }
 
-    fn load(&self, split: Split, known: Known) -> Result<DataSet> {
-        let raw = match &self.data {
-            Some(folder) => source::folder(folder, split)?,
-            None => source::digits(split)?,
+    fn load_one(&self, request: Request) -> Result<DataSet> {
+        let (source, known) = (Source::find(request)?, self.known_to_model(request.needs)?);
+        let raw = if self.holdout.is_some() {
+            source.train()
+        } else {
+            source.test()
+        }(request)?;
+        let labels = match raw.labels.as_ref().map(|raw| raw.resolve(known)) {
+            Some(labels) if request.labelled => Some(labels?),
+            labels => labels.and_then(Result::ok),
         };
-        let rows = raw.inputs[0].1.rows();
-        if let Some(count) = raw.labels.as_ref().map(|labels| labels.array.rows()) {
+        let mut set = self.assemble(raw, request.needs, labels)?;
+        set.class_names = set.class_names.or(known.class_names.map(Vec::from));
+        if let Some(holdout) = self.holdout(&set)? {
+            set.selection = Selection::Held(holdout);
+        }
+        Ok(set)
+    }
+
+    fn holdout(&self, set: &DataSet) -> Result<Option<Holdout>> {
+        self.holdout
+            .map(|fraction| Holdout::new(set.len(), fraction))
+            .transpose()
+    }
+
+    fn known_from_options(&self, needs: &Needs) -> Result<Known<'_>> {
+        let class_names = Some(&self.classes[..]).filter(|names| !names.is_empty());
+        let task = self
+            .task
+            .or(class_names.map(|_| Task::Classification))
+            .or(needs.task);
+        ensure!(
+            class_names.is_none() || task == Some(Task::Classification),
+            "--classes does not go with regression"
+        );
+        let any_number_is_a_class = self.task == Some(Task::Classification);
+        Ok(Known {
+            task,
+            width: class_names.map(<[_]>::len),
+            class_names,
+            any_number_is_a_class,
+        })
+    }
+
+    fn known_to_model<'a>(&'a self, needs: &'a Needs) -> Result<Known<'a>> {
+        let (given, schema) = (self.known_from_options(needs)?, needs.schema.as_ref());
+        let task = given.task.or(schema.and_then(|schema| schema.task));
+        // A classifier with one output scores the second of two classes.
+        let least = if task == Some(Task::Classification) {
+            2
+        } else {
+            1
+        };
+        let width = needs.outputs.map(|outputs| outputs.max(least));
+        if let (Some(named), Some(width)) = (given.width, width) {
             ensure!(
-                count == rows,
-                "{} has {rows} samples and {count} labels",
-                raw.origin
+                named == width,
+                "--classes has {named} names, and the model {width} classes"
             );
         }
-        Ok(DataSet {
-            inputs: raw
-                .inputs
-                .iter()
-                .map(|(name, array)| super::fit::input(name, array))
-                .collect(),
-            labels: raw.labels.map(|labels| labels.resolve(known)).transpose()?,
-            origin: raw.origin,
-            columns: None,
-            selection: Selection::All(rows),
+        let class_names = given
+            .class_names
+            .or(schema.and_then(|schema| schema.class_names.as_deref()));
+        Ok(Known {
+            task,
+            width: width.or(given.width),
+            class_names,
+            ..given
         })
     }
+
+    fn training_labels(&self, raw: &RawLabels, needs: &Needs) -> Result<Labels> {
+        let given = self.known_from_options(needs)?;
+        // Data with only some of a model's named classes keeps their numbers, and so its head.
+        if let Ok(known) = self.known_to_model(needs)
+            && known.class_names.is_some()
+            && raw.names.is_some()
+            && let Ok(labels) = raw.resolve(known)
+        {
+            return Ok(labels);
+        }
+        let labels = raw.resolve(given)?;
+        ensure!(
+            labels.target != super::Target::Classes(1),
+            "every label in {} is the same: a classifier needs two classes",
+            raw.origin
+        );
+        Ok(labels)
+    }
+
+    fn assemble(&self, raw: RawSplit, needs: &Needs, labels: Option<Labels>) -> Result<DataSet> {
+        let RawSplit {
+            origin,
+            columns,
+            mut warnings,
+            ..
+        } = raw;
+        let rows = raw.inputs[0].rows();
+        let label_rows = labels
+            .as_ref()
+            .and(raw.labels.as_ref())
+            .map(|raw| (raw.array.rows(), "labels"));
+        let input_rows = raw
+            .inputs
+            .iter()
+            .map(|input| (input.rows(), "rows in another array"));
+        for (count, what) in input_rows.chain(label_rows) {
+            ensure!(
+                count == rows,
+                "{origin} has {rows} samples but {count} {what}"
+            );
+        }
+        ensure!(
+            columns.is_some() || (self.ignore.is_empty() && self.decimal.is_none()),
+            "--ignore and --decimal are for tables, and {origin} is not one"
+        );
+        let class_names = labels
+            .as_ref()
+            .and_then(|labels| labels.class_names.clone());
+        warnings.extend(class_names.as_deref().and_then(names_alike));
+        let preparation = self.preparation_for(&raw.inputs[0], needs);
+        let inputs = fit_inputs(&raw.inputs, needs, &preparation, &mut warnings)
+            .with_context(|| format!("cannot use {origin}"))?;
+        let selection = Selection::All(rows);
+        Ok(DataSet {
+            origin,
+            inputs,
+            labels,
+            columns,
+            class_names,
+            preparation,
+            selection,
+            warnings,
+        })
+    }
+
+    fn preparation_for(&self, input: &RawInput, needs: &Needs) -> Preparation {
+        let Some(schema) = &needs.schema else {
+            return self.preparation.clone();
+        };
+        let mut preparation = self.preparation.or(&schema.preparation);
+        // The order of the training data is only a hint: new data may show that it has another.
+        if matches!(input, RawInput::Array(array, None) if Channels::guess(&array.shape()).is_none())
+        {
+            preparation.channels = preparation.channels.or(schema.preparation.channels);
+        }
+        preparation
+    }
+}
+
+fn fit_inputs(
+    raw: &[RawInput],
+    needs: &Needs,
+    preparation: &Preparation,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Input>> {
+    ensure!(
+        raw.len() == needs.inputs.len().max(1),
+        "the model has several inputs ({}): give an .npz or .safetensors file with an array for each",
+        super::listed(needs.inputs.iter().map(|need| &need.name))
+    );
+    // Among several inputs, the options are meant for the images.
+    let is_prepared = |index: usize| match needs.inputs.get(index) {
+        Some(need) => !need.integer && (raw.len() == 1 || need.shape.len() == 3),
+        None => true,
+    };
+    let unprepared = Preparation::default();
+    ensure!(
+        *preparation == unprepared || (0..raw.len()).any(is_prepared),
+        "--resize, --crop, --scale, --mean, --std and --channels apply to none of the model's inputs"
+    );
+    let fit = |(index, raw)| {
+        let preparation = if is_prepared(index) {
+            preparation
+        } else {
+            &unprepared
+        };
+        Fit {
+            need: needs.inputs.get(index),
+            preparation,
+            warnings,
+        }
+        .input(raw)
+    };
+    raw.iter().enumerate().map(fit).collect()
+}
+
+/// The needs of a model that was made for `set`.
+fn like(set: &DataSet, needs: &Needs) -> Needs {
+    let need = |(index, input): (usize, &Input)| InputNeed {
+        name: input.name.clone(),
+        shape: input.shape.iter().copied().map(Some).collect(),
+        channels: input.channels,
+        integer: needs.inputs.get(index).is_some_and(|need| need.integer),
+    };
+    let inputs = set.inputs.iter().enumerate().map(need).collect();
+    Needs {
+        inputs,
+        schema: Some(set.schema()),
+        ..needs.clone()
+    }
+}
+
+fn names_alike(names: &[String]) -> Option<String> {
+    let mut seen = std::collections::HashMap::new();
+    names.iter().find_map(|name| {
+        let letters = name.trim_end_matches('.').to_lowercase();
+        let other = seen.insert(letters, name)?;
+        Some(format!("{other:?} and {name:?} are taken as two classes"))
+    })
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|&number| 0.0 < number && number < 1.0);
+    number.ok_or("expected a fraction between 0 and 1, such as 0.2")
 }

@@ -5,6 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::preparation::{Channels, Preparation};
+
 /// What the targets mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -35,6 +37,10 @@ pub struct InputNeed {
     pub name: String,
     /// The shape of one sample; `None` is an axis of any length.
     pub shape: Vec<Option<usize>>,
+    /// Where it has the channels of an image, if the model says.
+    pub channels: Option<Channels>,
+    /// Whether it takes whole numbers, such as token ids.
+    pub integer: bool,
 }
 
 /// The names and preparation of a run's data, kept so that later jobs read new data the same way.
@@ -45,19 +51,30 @@ pub struct Schema {
     pub(super) input_shapes: Vec<Vec<usize>>,
     pub(super) class_names: Option<Vec<String>>,
     pub(super) columns: Option<Columns>,
+    pub(super) preparation: Preparation,
 }
 
 /// The columns of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Columns {
     pub features: Vec<String>,
-    pub label: Option<String>,
+    pub labels: Vec<String>,
 }
 
 impl Schema {
     /// Its name in a run folder.
     pub const FILE: &str = "data.json";
     pub(super) const VERSION: u32 = 1;
+
+    /// The shape of one sample of each input.
+    pub fn input_shapes(&self) -> &[Vec<usize>] {
+        &self.input_shapes
+    }
+
+    /// What the model was trained to do.
+    pub fn task(&self) -> Option<Task> {
+        self.task
+    }
 
     /// The contents of [`Self::FILE`].
     pub fn to_json(&self) -> String {

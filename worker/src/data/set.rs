@@ -1,12 +1,15 @@
 //! A split of a data set, fitted to a model.
 
+use std::path::Path;
+
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
-use super::array::Sample;
-use super::fit::Feed;
+use super::feed::Feed;
 use super::holdout::Selection;
 use super::labels::{Labels, Target};
+use super::number::Sample;
+use super::preparation::{Channels, Preparation};
 use super::schema::{Columns, Schema};
 
 /// One input of a model, with the data that feeds it.
@@ -14,6 +17,7 @@ use super::schema::{Columns, Schema};
 pub struct Input {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
+    pub(super) channels: Option<Channels>,
     pub(super) feed: Feed,
 }
 
@@ -36,7 +40,10 @@ pub struct DataSet {
     pub(super) inputs: Vec<Input>,
     pub(super) labels: Option<Labels>,
     pub(super) columns: Option<Columns>,
+    pub(super) class_names: Option<Vec<String>>,
+    pub(super) preparation: Preparation,
     pub(super) selection: Selection,
+    pub(super) warnings: Vec<String>,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
@@ -58,7 +65,22 @@ impl DataSet {
 
     /// The names of the first classes, or of all, where the data or the model gives them.
     pub fn class_names(&self) -> Option<&[String]> {
-        self.labels.as_ref()?.class_names.as_deref()
+        self.class_names.as_deref()
+    }
+
+    /// What had to be assumed in reading the data. A job shows these to its user.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// A sample's row in its file or files, from 0.
+    pub fn row(&self, index: usize) -> usize {
+        self.selection.row(index)
+    }
+
+    /// A sample's path within the data folder, if each sample is a file.
+    pub fn file(&self, index: usize) -> Option<&Path> {
+        self.inputs[0].feed.file(self.row(index))
     }
 
     /// Copies one input of the chosen samples to the start of `out`, and zeroes the rest.
@@ -107,6 +129,7 @@ impl DataSet {
                 .collect(),
             class_names: self.class_names().map(Vec::from),
             columns: self.columns.clone(),
+            preparation: self.preparation.clone(),
         }
     }
 
@@ -126,14 +149,10 @@ impl DataSet {
 
     /// One line on what the data is.
     pub fn describe(&self) -> String {
-        let shapes = self.inputs.iter().map(|input| {
-            let axes: Vec<_> = input.shape.iter().map(usize::to_string).collect();
-            if axes.is_empty() {
-                "1".into()
-            } else {
-                axes.join("×")
-            }
-        });
+        let shapes = self
+            .inputs
+            .iter()
+            .map(|input| super::shape_text(&input.shape));
         let target = match self.target() {
             Some(Target::Classes(count)) => format!("{count} classes"),
             Some(Target::Values(1)) => "one value to predict".into(),

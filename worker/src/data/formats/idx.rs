@@ -5,8 +5,9 @@ use std::io::Read;
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 
-use crate::data::array::{Array, ByteOrder, Element};
+use crate::data::array::Array;
 use crate::data::bytes::{Bytes, expand};
+use crate::data::number::{ByteOrder, Element};
 
 pub fn read(file: &Bytes) -> Result<Array> {
     let (element, shape, data);

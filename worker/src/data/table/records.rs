@@ -1,0 +1,171 @@
+//! A table's bytes as text, and that text as rows of cells.
+//!
+//! The usual CSV crates end a cell at a separator inside ` "a, b"`, because of the space before
+//! the quote, and accept a quote that never closes. People's tables have both.
+
+use std::borrow::Cow;
+
+use anyhow::{Result, bail, ensure};
+use encoding_rs::{CoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+
+use crate::data::bytes::{Bytes, Spool};
+
+const COLUMNS_MAX: usize = 1 << 20;
+
+/// The file in UTF-8, with no byte-order mark.
+pub fn to_utf8(file: &Bytes) -> Result<Bytes> {
+    let (encoding, mark) = Encoding::for_bom(file).unwrap_or(match file[..] {
+        [1..=255, 0, 1..=255, 0, ..] => (UTF_16LE, 0),
+        [0, 1..=255, 0, 1..=255, ..] => (UTF_16BE, 0),
+        _ => (UTF_8, 0),
+    });
+    let file = file.skip(mark);
+    let encoding = match str::from_utf8(&file) {
+        _ if encoding != UTF_8 => encoding,
+        Ok(_) => return Ok(file),
+        Err(_) => WINDOWS_1252,
+    };
+    let (mut decoder, mut spool) = (
+        encoding.new_decoder_without_bom_handling(),
+        Spool::default(),
+    );
+    let (mut rest, mut chunk) = (&file[..], vec![0; 1 << 16]);
+    loop {
+        let (result, read, written, _) = decoder.decode_to_utf8(rest, &mut chunk, true);
+        spool.push(&chunk[..written])?;
+        rest = &rest[read..];
+        if result == CoderResult::InputEmpty {
+            return spool.finish();
+        }
+    }
+}
+
+pub struct Record<'a> {
+    /// The row that a spreadsheet would show it in, from 1.
+    pub row: usize,
+    /// Without padding or quotes, and without the empty cells at the end.
+    pub cells: Vec<Cow<'a, str>>,
+}
+
+impl Record<'_> {
+    pub fn cell(&self, column: usize) -> &str {
+        self.cells.get(column).map_or("", |cell| cell)
+    }
+
+    pub fn filled(&self) -> impl Iterator<Item = &str> {
+        self.cells
+            .iter()
+            .map(|cell| &**cell)
+            .filter(|cell| !cell.is_empty())
+    }
+}
+
+/// The rows that are not blank.
+#[derive(Clone)]
+pub struct Records<'a> {
+    rest: &'a str,
+    pub separator: char,
+    row: usize,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(text: &'a str, separator: char, rows_before: usize) -> Self {
+        Self {
+            rest: text,
+            separator,
+            row: rows_before,
+        }
+    }
+
+    fn record(&mut self) -> Result<Record<'a>> {
+        self.row += 1;
+        let mut cells = Vec::new();
+        loop {
+            ensure!(
+                cells.len() < COLUMNS_MAX,
+                "row {} has over {COLUMNS_MAX} cells",
+                self.row
+            );
+            cells.push(self.cell(cells.len() + 1)?);
+            match self.rest.strip_prefix(self.separator) {
+                Some(rest) => self.rest = rest,
+                None => break,
+            }
+        }
+        self.rest = self.rest.strip_prefix('\r').unwrap_or(self.rest);
+        self.rest = self.rest.strip_prefix('\n').unwrap_or(self.rest);
+        while cells.pop_if(|cell| cell.is_empty()).is_some() {}
+        Ok(Record {
+            row: self.row,
+            cells,
+        })
+    }
+
+    fn cell(&mut self, column: usize) -> Result<Cow<'a, str>> {
+        let separator = self.separator;
+        let ends_cell = |letter: char| letter == separator || letter == '\n' || letter == '\r';
+        self.rest = self
+            .rest
+            .trim_start_matches(|letter| is_padding(letter) && !ends_cell(letter));
+        let whole = self.rest;
+        let quoted = self.quoted(column)?;
+        let (tail, rest) = self
+            .rest
+            .split_at(self.rest.find(ends_cell).unwrap_or(self.rest.len()));
+        self.rest = rest;
+        Ok(match quoted.map(|text| text.trim_matches(is_padding)) {
+            Some(text) if tail.chars().all(is_padding) && text.contains('"') => {
+                text.replace("\"\"", "\"").into()
+            }
+            Some(text) if tail.chars().all(is_padding) => text.into(),
+            _ => whole[..whole.len() - rest.len()]
+                .trim_matches(is_padding)
+                .into(),
+        })
+    }
+
+    /// Takes the quoted text that starts here, if any does.
+    fn quoted(&mut self, column: usize) -> Result<Option<&'a str>> {
+        let Some(inside) = self.rest.strip_prefix('"') else {
+            return Ok(None);
+        };
+        let mut end = 0;
+        loop {
+            let Some(quote) = inside[end..].find('"') else {
+                bail!(
+                    "row {}, column {column}: a quote opens and never closes",
+                    self.row
+                );
+            };
+            end += quote;
+            if !inside[end + 1..].starts_with('"') {
+                self.rest = &inside[end + 1..];
+                return Ok(Some(&inside[..end]));
+            }
+            end += 2;
+        }
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = Result<Record<'a>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while !self.rest.is_empty() {
+            match self.record() {
+                Ok(record) if record.cells.is_empty() => {}
+                Ok(record) => return Some(Ok(record)),
+                Err(error) => {
+                    self.rest = "";
+                    return Some(Err(error));
+                }
+            }
+        }
+        None
+    }
+}
+
+/// Spaces, and the invisible marks that joined or old files carry.
+fn is_padding(letter: char) -> bool {
+    letter.is_whitespace() || matches!(letter, '\u{feff}' | '\u{200b}' | '\u{1a}')
+}

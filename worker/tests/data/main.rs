@@ -1,0 +1,108 @@
+//! The readers, through the options that a user gives. `make_fixtures.py` wrote `fixtures/`.
+
+mod arrays;
+mod images;
+mod tables;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::Parser;
+use poprun_worker::data::{DataOptions, DataSet, InputNeed, Needs, Sample};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/data/fixtures")
+        .join(name)
+}
+
+fn options(data: impl AsRef<Path>, more: &str) -> DataOptions {
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        options: DataOptions,
+    }
+    let words = ["test", "--data", data.as_ref().to_str().unwrap()];
+    Line::parse_from(words.into_iter().chain(more.split_whitespace())).options
+}
+
+fn input(name: &str, shape: &[usize]) -> InputNeed {
+    let shape = shape.iter().copied().map(Some).collect();
+    InputNeed {
+        name: name.into(),
+        shape,
+        channels: None,
+        integer: false,
+    }
+}
+
+/// The needs of a model with one input.
+fn takes(name: &str, shape: &[usize]) -> Needs {
+    Needs {
+        inputs: vec![input(name, shape)],
+        ..Needs::default()
+    }
+}
+
+/// The needs of a model that was trained on `set`.
+fn trained_on(set: &DataSet) -> Needs {
+    let (schema, outputs) = (
+        Some(set.schema()),
+        set.target().map(|target| target.width()),
+    );
+    Needs {
+        schema,
+        outputs,
+        ..takes("x", set.inputs()[0].shape())
+    }
+}
+
+fn training_split(data: impl AsRef<Path>, more: &str) -> anyhow::Result<DataSet> {
+    Ok(options(data, more).load_splits(&Needs::default())?.train)
+}
+
+fn samples<T: Sample>(set: &DataSet, input: usize) -> Vec<T> {
+    let width: usize = set.inputs()[input].shape().iter().product();
+    let mut values = vec![T::default(); set.len() * width];
+    set.copy_inputs(input, 0..set.len(), &mut values).unwrap();
+    values
+}
+
+fn classes(set: &DataSet) -> Vec<i64> {
+    let mut classes = vec![-1; set.len()];
+    set.copy_targets(0..set.len(), &mut classes);
+    classes
+}
+
+#[track_caller]
+fn assert_refused<T>(result: anyhow::Result<T>, words: &[&str]) {
+    let message = format!("{:#}", result.err().expect("it should be refused"));
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "{words:?} not in: {message}"
+    );
+}
+
+/// A temporary folder to put files in.
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    fn copy(&self, name: &str, fixture_name: &str) -> PathBuf {
+        self.write(name, fs::read(fixture(fixture_name)).unwrap())
+    }
+}

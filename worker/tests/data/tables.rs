@@ -1,0 +1,190 @@
+//! CSV and TSV, as people and spreadsheets save them.
+
+use poprun_worker::data::Target;
+
+use super::*;
+
+const CLEAN: &str = "größe,b,label\n1.5,-2,café\n1234.25,4,\"x, y\"\n0.125,6,café\n";
+
+fn table(content: impl AsRef<[u8]>, more: &str) -> anyhow::Result<DataSet> {
+    training_split(Folder::new().write("table.csv", content), more)
+}
+
+#[test]
+fn a_table_reads_the_same_however_it_was_saved() {
+    let utf16 = |bytes: fn(u16) -> [u8; 2], mark| {
+        format!("{mark}{CLEAN}")
+            .encode_utf16()
+            .flat_map(bytes)
+            .collect()
+    };
+    let saved: [Vec<u8>; _] = [
+        CLEAN.into(),
+        format!("\u{feff}{}", CLEAN.replace('\n', "\r\n")).into(),
+        CLEAN.replace('\n', "\r").trim_end().into(),
+        utf16(u16::to_le_bytes, "\u{feff}"),
+        utf16(u16::to_be_bytes, "\u{feff}"),
+        utf16(u16::to_le_bytes, ""),
+        CLEAN.chars().map(|letter| letter as u8).collect(),
+        "größe\tb\tlabel\n1.5\t-2\tcafé\n1234.25\t4\tx, y\n0.125\t6\tcafé\n".into(),
+        "größe;b;label\n1,5;-2;café\n1.234,25;4;x, y\n0,125;6;café\n".into(),
+        "sep=|\r\ngröße|b|label\n1.5|-2|café\n1234.25|4|x, y\n0.125|6|café\n".into(),
+        "\"größe\", \"b\" , label \n \"1.5\",-2 ,café\n\"1,234.25\",4, \"x, y\"\n.125,6.0,\"café\""
+            .into(),
+        format!("\n,,\n{}\n  \n", CLEAN.replace('\n', ",,\n,,\n")).into(),
+        format!("Target, by region,\nYear,2024,\n\n{CLEAN}").into(),
+        ",größe,b,label\n0,1.5,-2,café\n1,1234.25,4,\"x, y\"\n2,0.125,6,café\n".into(),
+    ];
+    let clean = table(CLEAN, "").unwrap();
+    for content in saved {
+        let text = String::from_utf8_lossy(&content);
+        let set = table(&content, "").unwrap_or_else(|error| panic!("{text}: {error:#}"));
+        assert_eq!(
+            samples::<f32>(&set, 0),
+            [1.5, -2.0, 1234.25, 4.0, 0.125, 6.0],
+            "{text}"
+        );
+        assert_eq!(
+            (classes(&set), set.schema()),
+            (vec![0, 1, 0], clean.schema()),
+            "{text}"
+        );
+        assert_eq!(set.class_names().unwrap(), ["café", "x, y"]);
+    }
+}
+
+#[test]
+fn the_label_column_is_found_by_name() {
+    for name in ["label", "TARGET", "Class", "Y"] {
+        assert_eq!(
+            classes(&table(format!("a,{name},b\n5,1,5\n5,0,5\n"), "").unwrap()),
+            [1, 0]
+        );
+    }
+    let kinds = "width,kind\n1,n\n2,y\n3,y\n";
+    assert_refused(table(kinds, ""), &["--label", "width, kind"]);
+    assert_refused(table(kinds, "--label sort"), &["\"sort\"", "width, kind"]);
+    assert_eq!(classes(&table(kinds, "--label kind").unwrap()), [0, 1, 1]);
+    assert_eq!(
+        classes(&table("2,y\n1,n\n3,y\n", "--label 2").unwrap()),
+        [1, 0, 1]
+    );
+    assert_eq!(
+        classes(&table("400,410,label\n1,2,1\n3,4,0\n", "").unwrap()),
+        [1, 0]
+    );
+    assert!(table("x,y,class\n1,2,a\n3,4,b\n", "").unwrap().warnings()[0].contains("--label"));
+}
+
+#[test]
+fn a_bad_cell_is_named_by_row_and_column() {
+    for (row, words) in [
+        (",4,1", &["row 4, column 1 (a) is empty"][..]),
+        (
+            "3,abc,1",
+            &["row 4, column 2 (b)", "\"abc\" is not a number"],
+        ),
+        ("3,NaN,1", &["row 4, column 2 (b)"]),
+        ("3,1e39,1", &["row 4, column 2 (b)", "too large"]),
+        ("3,4", &["row 4, column 3 (y) is empty"]),
+        ("3,4,n/a", &["row 4, column 3 (y)", "--task classification"]),
+        ("3,4,1,9", &["row 4, column 4", "no name"]),
+        ("3,\"4,1", &["row 4, column 2", "quote"]),
+    ] {
+        assert_refused(table(format!("a,b,y\n1,2,0\n\n{row}\n5,6,1\n"), ""), words);
+    }
+    assert_refused(
+        table("a,b,y\n,,0\n1,2,0\n3,4,1\n", ""),
+        &["row 2, column 1"],
+    );
+    assert_refused(table("a,b,y\n", ""), &["no rows"]);
+    assert_eq!(
+        samples::<f32>(
+            &table("id,a,y\nA7,1,0\nB2,2,1\n", "--ignore id").unwrap(),
+            0
+        ),
+        [1.0, 2.0]
+    );
+}
+
+#[test]
+fn a_number_that_could_be_two_is_not_guessed() {
+    let content = "a\ty\n1,234\t0\n5\t1\n";
+    assert_refused(table(content, ""), &["row 2, column 1", "--decimal"]);
+    assert_eq!(
+        samples::<f32>(&table(content, "--decimal point").unwrap(), 0),
+        [1234.0, 5.0]
+    );
+    assert_eq!(
+        samples::<f32>(&table(content, "--decimal comma").unwrap(), 0),
+        [1.234, 5.0]
+    );
+}
+
+#[test]
+fn the_labels_show_the_task() {
+    let target = |labels: [&str; 2], more| {
+        table(
+            format!("a,b,y\n1,2,{}\n3,4,{}\n", labels[0], labels[1]),
+            more,
+        )
+        .map(|set| set.target().unwrap())
+    };
+    assert_eq!(target(["0.5", "2"], "").unwrap(), Target::Values(1));
+    assert_eq!(target(["0.0", "2.0"], "").unwrap(), Target::Classes(3));
+    assert_eq!(target(["-1", "1"], "").unwrap(), Target::Classes(2));
+    assert_eq!(
+        target(["0", "2"], "--task regression").unwrap(),
+        Target::Values(1)
+    );
+    assert_eq!(
+        target(["0", "2"], "--label b,y").unwrap(),
+        Target::Values(2)
+    );
+    assert_eq!(
+        target(["100", "900"], "--task classification").unwrap(),
+        Target::Classes(2)
+    );
+    assert_refused(
+        target(["100", "900"], ""),
+        &["label 900", "--task regression"],
+    );
+}
+
+#[test]
+fn a_run_finds_its_columns_and_classes_by_name() {
+    let needs = trained_on(&table("a,b,kind\n1,2,cat\n3,4,dog\n", "--label kind").unwrap());
+    let folder = Folder::new();
+    let new = |content: &str| options(folder.write("new.csv", content), "");
+    let set = new("Kind,note,B,a\ndog,good boy,8,7\n")
+        .load_test(&needs)
+        .unwrap();
+    assert_eq!(
+        (samples::<f32>(&set, 0), classes(&set)),
+        (vec![7.0, 8.0], vec![1])
+    );
+    for content in ["b,a\n8,7\n", "7,8\n", "a,b,kind\n7,8,\n"] {
+        let set = new(content).load_unlabelled(&needs).unwrap();
+        assert_eq!(
+            (samples::<f32>(&set, 0), set.class_names().unwrap().len()),
+            (vec![7.0, 8.0], 2)
+        );
+    }
+    assert_refused(new("a,kind\n1,cat\n").load_test(&needs), &["column \"b\""]);
+    assert_refused(
+        new("a,b,kind\n1,2,owl\n").load_test(&needs),
+        &["\"owl\"", "cat, dog"],
+    );
+}
+
+#[test]
+fn a_large_table_is_read_whole_through_its_spool() {
+    let rows: String = (0..150_000)
+        .map(|row| format!("{row},1,{}\n", row % 3))
+        .collect();
+    let set = table(format!("a,b,y\n{rows}"), "").unwrap();
+    assert_eq!(
+        samples::<i64>(&set, 0),
+        Vec::from_iter((0..150_000).flat_map(|row| [row, 1]))
+    );
+}
