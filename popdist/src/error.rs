@@ -58,13 +58,13 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum FailureKind {
-    /// The instance died, or left while its peers needed it.
+    /// The instance died, or left or gave up while its peers needed it.
     Died,
     /// The instance sent no heartbeat within the timeout.
     Silent,
     /// The instance is alive but did not arrive within the collective timeout.
     Late,
-    /// Instances disagree about a call or about the job's settings.
+    /// Instances disagree about a call or about the job's settings, or one made a wrong call.
     Mismatch,
     /// The instance reported an error of its own.
     Error,

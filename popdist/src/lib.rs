@@ -1,12 +1,73 @@
 //! Topology, sharding and collectives for data-parallel programs.
+//!
+//! A *job* is a set of processes, its *instances*, and each holds one or more *replicas* of a
+//! model. Start a program with `poprun-rs`, `srun`, `mpirun`, `torchrun` or as a Kubernetes
+//! Indexed Job, and [`init`] finds the others. Started by itself, it is a job of one.
+//!
+//! ```
+//! use popdist::{Reduction, shard::evaluation_shard};
+//!
+//! let communicator = popdist::init()?;
+//! let mine = evaluation_shard(1000, communicator.topology());
+//! let mut total = [mine.sum::<usize>() as i64];
+//! communicator.all_reduce(&mut total, Reduction::Sum)?;
+//! assert_eq!(total, [499_500]);
+//! # Ok::<(), popdist::Error>(())
+//! ```
+//!
+//! # Order of summation
+//!
+//! A buffer of n elements is cut into one slice for each of the R members of a reduction. Slice s
+//! covers `s * n / R..(s + 1) * n / R`, and is reduced from left to right in the member order
+//! s, s + 1, …, R - 1, 0, …, s - 1. Every transport and algorithm gives those bits. In
+//! [`Communicator::all_reduce_replicas`] the members are replicas, so its result does not depend
+//! on how they are laid over instances.
+//!
+//! # Failure
+//!
+//! No call returns a result unless all members made the same call. If they disagree, or one dies
+//! or stays away, every instance gets an [`Error::Failed`] that names the cause.
+//!
+//! # Security
+//!
+//! Each connection proves that it knows the job's [`Secret`]. Traffic is not encrypted.
 
 #![deny(missing_docs)]
 
+#[cfg(not(all(target_os = "linux", target_endian = "little")))]
+compile_error!("popdist runs on little-endian Linux");
+
+mod communicator;
 mod config;
+pub mod coordinator;
+mod element;
 mod error;
+mod group;
+mod link;
+mod net;
+mod protocol;
+mod schedule;
+mod session;
 pub mod shard;
 mod topology;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use communicator::{Communicator, Handle};
 pub use config::{Config, Scheduler, Secret, Subnet, Transport};
+pub use element::{Element, Reduction};
 pub use error::{Error, Failure, FailureKind, Result};
+pub use group::{ReplicaGroup, ReplicaSet};
+pub use half::{bf16, f16};
+pub use net::local_addresses;
 pub use topology::Topology;
+
+/// Joins the job that the environment describes, and returns once all its instances have.
+pub fn init() -> Result<Communicator> {
+    Communicator::connect(Config::from_env()?)
+}
+
+/// Ignores poisoning, so that a job can still be failed and left after a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -10,6 +10,7 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::variables::is_local;
 pub use self::{scheduler::Scheduler, subnet::Subnet};
 use crate::{Error, Result, Topology};
 

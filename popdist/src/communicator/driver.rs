@@ -1,0 +1,250 @@
+//! Runs a plan on the calling thread: makes its links, waits, and turns faults into errors.
+
+use std::{
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::lane::Lane;
+use crate::{
+    Error, Failure, FailureKind, Result,
+    coordinator::{NOTICE_AFTER, seconds},
+    link::{Link, Links},
+    protocol::{
+        call::{Call, disagreement},
+        message::{ToCoordinator, Wait},
+    },
+    schedule::{Executor, Fault, Memory, Plan, Progress},
+    session::{Session, TICK},
+};
+
+/// Polls of shared memory before the first system call: a few microseconds.
+const SPINS: u32 = 128;
+/// How long a waiting thread offers its core to others before it sleeps. Waking takes tens of
+/// microseconds, on a virtual machine more, and a peer's usual lag is well within this.
+const YIELD_FOR: Duration = Duration::from_micros(500);
+/// Offers of a core that instances share. Each lets every other instance on it run.
+const CROWDED_YIELDS: u32 = 32;
+/// How long a call may stand still before a member that vanished is blamed for it.
+const LOST_GRACE: Duration = Duration::from_millis(500);
+
+pub struct Driver<'a> {
+    pub session: &'a Session,
+    pub lane: &'a Lane,
+    /// The positions in the lane that take part.
+    pub peers: &'a [usize],
+    pub call: Call,
+    pub links: &'a mut Links,
+}
+
+/// A stretch of time without progress.
+#[derive(Default)]
+struct Stall {
+    polls: u32,
+    since: Option<Instant>,
+    /// When the last tick was counted.
+    ticked: Option<Instant>,
+    /// Counted in ticks. The coordinator knows of the wait from the first tick on.
+    waited: Duration,
+}
+
+impl Driver<'_> {
+    pub fn run(
+        &mut self,
+        plan: &Plan,
+        input: &[u8],
+        output: &mut [u8],
+        scratch: &mut [u8],
+    ) -> Result<()> {
+        if plan
+            .new_peers
+            .iter()
+            .any(|&peer| self.links.0[peer].is_none())
+        {
+            self.connect(&plan.new_peers)?;
+        }
+        let memory = &mut Memory {
+            input,
+            output,
+            scratch,
+        };
+        let mut executor = Executor::new(plan, &self.call);
+        let mut stall = Stall::default();
+        loop {
+            let mut progress = executor.advance(memory, self.links);
+            if let Ok(blocked @ Progress::Blocked { to, from }) = progress {
+                if self.stay_awake(&mut stall, from.or(to)) {
+                    continue;
+                }
+                self.set_sleeping([to, from], true);
+                progress = executor.advance(memory, self.links);
+                if progress == Ok(blocked) {
+                    self.sleep(to, from);
+                }
+                self.set_sleeping([to, from], false);
+                if progress == Ok(blocked) {
+                    self.review(&mut stall, from.or(to).unwrap_or(self.lane.position))?;
+                    continue;
+                }
+            }
+            if !std::mem::take(&mut stall).waited.is_zero() {
+                self.session
+                    .tell(ToCoordinator::Resumed { lane: self.lane.id });
+            }
+            match progress {
+                Ok(Progress::Done) => return Ok(()),
+                Ok(_) => self.session.status.check()?,
+                Err(fault) => return Err(self.fail_with(fault)),
+            }
+        }
+    }
+
+    fn connect(&mut self, peers: &[usize]) -> Result<()> {
+        /// Dials in flight, each of which holds a descriptor or two.
+        const BATCH: usize = 32;
+        let mut missing = peers.to_vec();
+        missing.retain(|&peer| self.links.0[peer].is_none());
+        let (lane, members) = (self.lane.id, &self.lane.members);
+        for batch in missing.chunks(BATCH) {
+            for &peer in batch {
+                self.session.request_link(lane, members[peer]);
+            }
+            for &peer in batch {
+                match self.session.take_link(lane, members[peer]) {
+                    Ok(None) => return Err(self.fail_with(Fault::Closed { peer })),
+                    Ok(link) => self.links.0[peer] = link,
+                    Err(error) => return Err(self.session.give_up(error)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes a little time without sleeping, or returns false if it is time to sleep.
+    fn stay_awake(&self, stall: &mut Stall, peer: Option<usize>) -> bool {
+        stall.polls = stall.polls.saturating_add(1);
+        if self.session.peers[self.session.index()].crowded {
+            if stall.polls > CROWDED_YIELDS {
+                return false;
+            }
+        } else if stall.polls <= SPINS
+            && peer.is_some_and(|p| matches!(self.links.get(p), Link::Shm(_)))
+        {
+            std::hint::spin_loop();
+            return true;
+        } else if stall.since.get_or_insert_with(Instant::now).elapsed() > YIELD_FOR {
+            return false;
+        }
+        std::thread::yield_now();
+        true
+    }
+
+    fn set_sleeping(&mut self, peers: [Option<usize>; 2], sleeping: bool) {
+        for peer in peers.into_iter().flatten() {
+            self.links.get_mut(peer).set_sleeping(sleeping);
+        }
+    }
+
+    fn sleep(&mut self, to: Option<usize>, from: Option<usize>) {
+        let alarm = || PollFd::new(self.session.status.alarm(), PollFlags::IN);
+        let watch = |peer: Option<usize>, interest| {
+            peer.map_or_else(alarm, |peer| self.links.get(peer).poll_fd(interest))
+        };
+        let mut watched = [
+            watch(to, PollFlags::OUT),
+            watch(from, PollFlags::IN),
+            alarm(),
+        ];
+        // After an error, such as a signal, nothing is marked ready and the caller looks again.
+        poll(&mut watched, Timespec::try_from(TICK).ok().as_ref()).ok();
+        let ready = watched.map(|descriptor| !descriptor.revents().is_empty());
+        for (peer, is_ready) in [to, from].into_iter().zip(ready) {
+            if let Some(peer) = peer.filter(|_| is_ready) {
+                self.links.get_mut(peer).woken();
+            }
+        }
+    }
+
+    /// Decides, after a sleep, whether to go on waiting for `peer`.
+    fn review(&self, stall: &mut Stall, peer: usize) -> Result<()> {
+        let session = self.session;
+        session.check()?;
+        let ticked = stall.ticked.get_or_insert_with(Instant::now);
+        if ticked.elapsed() < TICK {
+            return Ok(());
+        }
+        *ticked = Instant::now();
+        session
+            .status
+            .poll_interrupt()
+            .map_err(|error| session.give_up(error))?;
+        let members = || self.peers.iter().map(|&peer| self.lane.members[peer]);
+        let peer = self.lane.members[peer];
+        if stall.waited.is_zero() {
+            let is_everyone = self.peers.len() == session.peers.len();
+            session.tell(ToCoordinator::Waiting(Wait {
+                lane: self.lane.id,
+                header: self.call.encode(),
+                members: (!is_everyone).then(|| members().collect()),
+                peer,
+            }));
+        }
+        stall.waited += TICK;
+        let (lost, has_coordinator) = session.status.update(|news| {
+            let lost = news.lost.iter().find(|&&lost| members().any(|m| m == lost));
+            (lost.copied(), news.has_coordinator)
+        });
+        match lost {
+            Some(instance) if stall.waited >= LOST_GRACE => Err(self.fail(self.death_of(instance))),
+            _ if has_coordinator => Ok(()),
+            _ => self.keep_time(stall.waited, peer),
+        }
+    }
+
+    /// Stands in for a coordinator that has finished. Only the neighbour is known here.
+    fn keep_time(&self, waited: Duration, peer: usize) -> Result<()> {
+        let (limit, call) = (self.session.config.collective_timeout, self.call);
+        let what = format!("nothing has come from instance {peer} in {call}");
+        if waited >= limit {
+            let message = format!(
+                "timed out after {} (the collective timeout): {what}",
+                seconds(limit)
+            );
+            return Err(self.fail(Failure::new(FailureKind::Late, peer, message)));
+        }
+        if waited == NOTICE_AFTER {
+            let waited = seconds(waited);
+            writeln!(
+                std::io::stderr(),
+                "popdist: still waiting after {waited}: {what}"
+            )
+            .ok();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn fail_with(&self, fault: Fault) -> Error {
+        self.fail(match fault {
+            Fault::Closed { peer } => self.death_of(self.lane.members[peer]),
+            Fault::Mismatch { peer, theirs } => {
+                let (me, peer) = (self.session.index(), self.lane.members[peer]);
+                let message = disagreement([(me, &self.call.encode()), (peer, &theirs)]);
+                Failure::new(FailureKind::Mismatch, me.max(peer), message)
+            }
+        })
+    }
+
+    fn death_of(&self, instance: usize) -> Failure {
+        let call = self.call;
+        let message =
+            format!("instance {instance} died or left while its peers needed it for {call}");
+        Failure::new(FailureKind::Died, instance, message)
+    }
+
+    fn fail(&self, failure: Failure) -> Error {
+        Error::Failed(self.session.fail(failure).0)
+    }
+}

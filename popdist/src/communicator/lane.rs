@@ -1,0 +1,193 @@
+//! A lane: some instances, the links between them, and one order of calls.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use super::{driver::Driver, handle::Queue};
+use crate::{
+    ReplicaSet, Result, Transport,
+    link::Links,
+    lock,
+    protocol::call::{Call, digest},
+    schedule::{Plan, Planner, Team, Tuning, Workspace},
+    session::Session,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Collectives,
+    /// Messages from the first member to the second.
+    Messages,
+}
+
+pub struct Lane {
+    pub id: u64,
+    /// Instance indices. A peer, in a plan, is a position in this list.
+    pub members: Vec<usize>,
+    pub position: usize,
+    pub queue: Arc<Queue>,
+    engine: Mutex<Engine>,
+}
+
+/// The instances that make one sequence of calls.
+struct Context {
+    id: u32,
+    sequence: u32,
+    team: Team,
+}
+
+/// What a lane keeps between calls.
+struct Engine {
+    links: Links,
+    workspace: Workspace,
+    scratch: Vec<u8>,
+    /// The whole lane, with one member per instance.
+    whole: Context,
+    sets: HashMap<ReplicaSet, Context>,
+}
+
+/// The teams that a call can plan for.
+pub struct Teams<'a> {
+    pub whole: &'a Team,
+    sets: &'a HashMap<ReplicaSet, Context>,
+}
+
+impl Teams<'_> {
+    /// `set` must be among those that the request named.
+    pub fn of(&self, set: ReplicaSet) -> &Team {
+        &self.sets[&set].team
+    }
+}
+
+pub struct Request<'a> {
+    pub call: Call,
+    pub input: &'a [u8],
+    pub output: &'a mut [u8],
+    /// If given, only the instances that hold a member take part.
+    pub only: Option<ReplicaSet>,
+}
+
+impl Lane {
+    /// `members` includes this instance.
+    pub fn new(session: &Session, purpose: Purpose, members: Vec<usize>) -> Self {
+        let id = digest(
+            [purpose as usize]
+                .into_iter()
+                .chain(members.iter().copied()),
+        );
+        let position = members.iter().position(|&member| member == session.index());
+        let position = position.expect("checked by the caller");
+        let team = Team::new(0..members.len(), position, tuning(session, &members));
+        let engine = Engine {
+            links: Links(members.iter().map(|_| None).collect()),
+            workspace: Workspace::new(members.len()),
+            scratch: Vec::new(),
+            whole: Context {
+                id: id as u32,
+                sequence: 0,
+                team: team.expect("the position is in range"),
+            },
+            sets: HashMap::new(),
+        };
+        Self {
+            id,
+            members,
+            position,
+            queue: Arc::default(),
+            engine: Mutex::new(engine),
+        }
+    }
+
+    /// Makes the team of `set` known. Returns false if this instance holds none of its members.
+    pub fn learn(&self, session: &Session, set: ReplicaSet) -> bool {
+        let mut engine = lock(&self.engine);
+        if engine.sets.contains_key(&set) {
+            return true;
+        }
+        let holders = set
+            .members()
+            .map(|r| session.config.topology.instance_of(r));
+        let Some(team) = Team::new(holders, self.position, engine.whole.team.tuning) else {
+            return false;
+        };
+        let context = Context {
+            id: digest([set.first, set.stride, set.size]) as u32,
+            sequence: 0,
+            team,
+        };
+        engine.sets.insert(set, context);
+        true
+    }
+
+    /// Numbers the call, has `schedule` plan it, and runs the plan.
+    pub fn run(
+        &self,
+        session: &Session,
+        request: Request,
+        schedule: impl FnOnce(&mut Planner, Teams) -> Result<()>,
+    ) -> Result<()> {
+        let engine = &mut *lock(&self.engine);
+        // A set that spans the lane counts with its other calls, so that a mix-up shows.
+        let part = request
+            .only
+            .filter(|set| engine.sets[set].team.size() < self.members.len());
+        let context = part.and_then(|set| engine.sets.get_mut(&set));
+        let context = context.unwrap_or(&mut engine.whole);
+        let call = Call {
+            context: context.id,
+            sequence: context.sequence,
+            ..request.call
+        };
+        context.sequence = context.sequence.wrapping_add(1);
+        let teams = Teams {
+            whole: &engine.whole.team,
+            sets: &engine.sets,
+        };
+        let mut driver = Driver {
+            session,
+            lane: self,
+            peers: part
+                .map_or(teams.whole, |set| &engine.sets[&set].team)
+                .peers(),
+            call,
+            links: &mut engine.links,
+        };
+        let mut run = |plan: &Plan| {
+            if engine.scratch.len() < plan.scratch_bytes {
+                engine.scratch.resize(plan.scratch_bytes, 0);
+            }
+            driver.run(plan, request.input, request.output, &mut engine.scratch)
+        };
+        let mut planner = engine.workspace.planner(&mut run);
+        let outcome = schedule(&mut planner, teams).and_then(|()| planner.finish());
+        if outcome.is_err() {
+            // Peers that no coordinator can reach learn of the failure this way.
+            engine.links.0.fill_with(|| None);
+        }
+        outcome
+    }
+}
+
+fn tuning(session: &Session, members: &[usize]) -> Tuning {
+    let host = |&member: &usize| session.peers.get(member).map(|peer| peer.host);
+    let is_one_host = members
+        .iter()
+        .all(|member| host(member) == host(&members[0]));
+    if is_one_host && session.config.transport != Transport::Tcp {
+        Tuning {
+            small_bytes: 8 << 10,
+            swap_bytes: usize::MAX,
+            piece_bytes: 64 << 10,
+            wave_bytes: 128 << 10,
+        }
+    } else {
+        Tuning {
+            small_bytes: 16 << 10,
+            swap_bytes: 256 << 10,
+            piece_bytes: 256 << 10,
+            wave_bytes: 512 << 10,
+        }
+    }
+}

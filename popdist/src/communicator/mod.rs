@@ -1,0 +1,292 @@
+//! The public face of a job: membership, groups and failure. The calls are in the submodules.
+
+mod collectives;
+mod driver;
+mod handle;
+mod lane;
+mod messages;
+mod replicas;
+mod values;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    io::Write,
+    sync::{Arc, Mutex},
+};
+
+pub use self::handle::Handle;
+use self::lane::{Lane, Purpose, Request, Teams};
+use crate::{
+    Config, Error, Failure, FailureKind, Result, Topology, Transport, lock,
+    protocol::call::Call,
+    schedule::{self, Collective, Planner},
+    session::Session,
+};
+
+/// Longer reports are cut, so that one always fits a control message.
+const REPORT_CHARS_MAX: usize = 16 << 10;
+
+/// This instance's connection to a job, or to a [`subgroup`](Self::subgroup) of it.
+///
+/// All members must make the same collective calls in the same order. If they do not, or if one
+/// dies, all get the same [`Error::Failed`], and every later call fails at once. A call with
+/// wrong arguments fails the job too, since its peers could not finish it.
+///
+/// Clones are cheap and share one order of calls. The instance leaves when the last is dropped.
+#[derive(Clone)]
+pub struct Communicator {
+    lane: Arc<Lane>,
+    job: Arc<Job>,
+    /// Whether this is the one lent to work that was started in the background.
+    is_background: bool,
+}
+
+struct Job {
+    session: Session,
+    lanes: Mutex<HashMap<LaneKey, Arc<Lane>>>,
+}
+
+/// A purpose, and the instances in order.
+type LaneKey = (Purpose, Vec<usize>);
+
+impl Job {
+    fn lane(&self, purpose: Purpose, members: Vec<usize>) -> Arc<Lane> {
+        let mut lanes = lock(&self.lanes);
+        let lane = lanes.entry((purpose, members));
+        lane.or_insert_with_key(|(_, members)| {
+            Arc::new(Lane::new(&self.session, purpose, members.clone()))
+        })
+        .clone()
+    }
+}
+
+impl Communicator {
+    /// Joins the job that `config` describes, and returns once all its instances have.
+    pub fn connect(config: Config) -> Result<Self> {
+        let everyone = (0..config.topology.num_instances()).collect();
+        let job = Arc::new(Job {
+            session: Session::join(config)?,
+            lanes: Mutex::default(),
+        });
+        Ok(Self {
+            lane: job.lane(Purpose::Collectives, everyone),
+            job,
+            is_background: false,
+        })
+    }
+
+    /// The layout of the whole job, in a subgroup too.
+    pub fn topology(&self) -> &Topology {
+        &self.session().config.topology
+    }
+
+    /// This instance's place among the members. Roots and peers are counted the same way.
+    pub fn index(&self) -> usize {
+        self.lane.position
+    }
+
+    /// The number of member instances.
+    pub fn size(&self) -> usize {
+        self.lane.members.len()
+    }
+
+    /// How often the job has restarted.
+    pub fn generation(&self) -> u32 {
+        self.session().config.generation
+    }
+
+    /// What carries the members' data: `none`, `tcp`, `shm` or `shm+tcp`.
+    pub fn transport_name(&self) -> &'static str {
+        if self.size() == 1 {
+            return "none";
+        }
+        let session = self.session();
+        let mut hosts: Vec<_> = self
+            .lane
+            .members
+            .iter()
+            .map(|&m| session.peers[m].host)
+            .collect();
+        hosts.sort_unstable();
+        hosts.dedup();
+        match hosts.len() {
+            _ if session.config.transport == Transport::Tcp || session.has_fallen_back() => "tcp",
+            1 => "shm",
+            count if count == self.size() => "tcp",
+            _ => "shm+tcp",
+        }
+    }
+
+    /// A communicator over some of the members, which are numbered in the order given.
+    ///
+    /// Only they call this, and it sends nothing. Groups with different lists have links of their
+    /// own, and so are independent of each other's order of calls.
+    ///
+    /// ```
+    /// # let communicator = popdist::init()?;
+    /// let parity = communicator.index() % 2;
+    /// let alike: Vec<usize> = (parity..communicator.size()).step_by(2).collect();
+    /// communicator.subgroup(&alike)?.barrier()?;
+    /// # Ok::<(), popdist::Error>(())
+    /// ```
+    pub fn subgroup(&self, members: &[usize]) -> Result<Self> {
+        self.check()?;
+        let mut distinct = members.to_vec();
+        distinct.sort_unstable();
+        distinct.dedup();
+        let fits = distinct.len() == members.len() && distinct.last() < Some(&self.size());
+        if !fits || !members.contains(&self.index()) {
+            return Err(Error::Usage(format!(
+                "a subgroup lists distinct instances below {}, its caller ({}) among them, \
+                 unlike {members:?}",
+                self.size(),
+                self.index()
+            )));
+        }
+        let instances = members.iter().map(|&member| self.lane.members[member]);
+        Ok(self.on_lane(Purpose::Collectives, instances.collect()))
+    }
+
+    /// Runs `work` on a background thread, so that it overlaps with computation.
+    ///
+    /// Started work keeps its place in the order of calls: it runs after all that was started
+    /// before, and a blocking call waits for it. `work` must make its calls through the
+    /// communicator that it is lent.
+    ///
+    /// ```
+    /// # let communicator = popdist::init()?;
+    /// let mut gradients = vec![1.0f32; 1000];
+    /// let handle = communicator.start(move |communicator| {
+    ///     communicator.all_reduce(&mut gradients, popdist::Reduction::Mean)?;
+    ///     Ok(gradients)
+    /// });
+    /// // Compute here.
+    /// assert_eq!(handle.wait()?[0], 1.0);
+    /// # Ok::<(), popdist::Error>(())
+    /// ```
+    pub fn start<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Handle<T> {
+        if let Err(error) = self.check() {
+            return Handle::failed(error);
+        }
+        let lent = Self {
+            is_background: true,
+            ..self.clone()
+        };
+        self.lane.queue.start(move || work(&lent))
+    }
+
+    /// Fails if the job has failed, or if this instance is no longer part of it. Sends nothing.
+    pub fn check(&self) -> Result<()> {
+        self.session().check()
+    }
+
+    /// Like [`check`](Self::check), after a round trip to the coordinator.
+    ///
+    /// A launcher announces a failure before it signals the survivors. So after a SIGTERM, an
+    /// error here means that a peer failed, and success means that the job is being pre-empted.
+    pub fn confirm(&self) -> Result<()> {
+        self.session().confirm()
+    }
+
+    /// Fails the job with a fatal error, and sees to it that the user reads the first one once.
+    ///
+    /// Call it for any fatal error, knock-on errors included, and print nothing yourself.
+    /// `bad_input` tells the launcher that a restart would not help.
+    pub fn report_error(&self, message: &str, bad_input: bool) {
+        let kind = match bad_input {
+            true => FailureKind::BadInput,
+            false => FailureKind::Error,
+        };
+        let session = self.session();
+        let shortened: String = message.chars().take(REPORT_CHARS_MAX).collect();
+        let (first, is_shared) = session.fail(Failure::new(kind, session.index(), shortened));
+        let is_report = matches!(first.kind, FailureKind::Error | FailureKind::BadInput);
+        if !(is_shared && (session.config.launched || is_report)) {
+            let line = format!("error: {message}\n");
+            std::io::stderr().write_all(line.as_bytes()).ok();
+        }
+    }
+
+    fn session(&self) -> &Session {
+        &self.job.session
+    }
+
+    fn on_lane(&self, purpose: Purpose, members: Vec<usize>) -> Self {
+        let lane = self.job.lane(purpose, members);
+        Self {
+            is_background: self.is_background && Arc::ptr_eq(&lane, &self.lane),
+            job: self.job.clone(),
+            lane,
+        }
+    }
+
+    /// Refuses a call unless its arguments are `valid`.
+    fn require(&self, valid: bool, problem: impl FnOnce() -> String) -> Result<()> {
+        match valid {
+            true => Ok(()),
+            false => Err(self.session().give_up(Error::Usage(problem()))),
+        }
+    }
+
+    fn require_member(&self, role: &str, member: usize) -> Result<()> {
+        self.require(member < self.size(), || {
+            format!(
+                "{role} {member} is not one of the {} instances",
+                self.size()
+            )
+        })
+    }
+
+    /// Waits until it is this call's turn.
+    fn take_turn(&self) -> Result<()> {
+        let session = self.session();
+        session.check()?;
+        if !self.is_background {
+            let idle = self.lane.queue.wait_until_idle(&session.status);
+            idle.map_err(|error| session.give_up(error))?;
+        }
+        Ok(())
+    }
+
+    fn run(
+        &self,
+        request: Request,
+        schedule: impl FnOnce(&mut Planner, Teams) -> Result<()>,
+    ) -> Result<()> {
+        self.take_turn()?;
+        self.lane.run(self.session(), request, schedule)
+    }
+
+    /// Runs a collective of all members, one buffer each.
+    fn collective(
+        &self,
+        call: Call,
+        collective: Collective,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<()> {
+        let request = Request {
+            call,
+            input,
+            output,
+            only: None,
+        };
+        self.run(request, |planner, teams| {
+            schedule::plan(planner, teams.whole, call.data_type.size(), collective)
+        })
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Communicator")
+            .field("index", &self.index())
+            .field("instances", &self.lane.members)
+            .finish_non_exhaustive()
+    }
+}

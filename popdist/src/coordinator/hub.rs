@@ -1,0 +1,167 @@
+//! Connects the coordinator's state machine to sockets and a clock.
+
+use std::{
+    io::Write,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::mpsc;
+
+use super::{
+    Event,
+    state::{Output, State},
+};
+use crate::{
+    Config, Error, FailureKind, Result,
+    config::random_bytes,
+    lock,
+    net::Socket,
+    protocol::message::{self, Join, ToInstance},
+};
+
+const TICK: Duration = Duration::from_millis(50);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
+
+enum Outgoing {
+    Frame(Arc<[u8]>),
+    /// Dropped once all before it is written.
+    Marker {
+        _written: mpsc::Sender<()>,
+    },
+}
+
+type Outbox = mpsc::UnboundedSender<Outgoing>;
+
+pub struct Hub {
+    inner: Mutex<Inner>,
+    events: mpsc::UnboundedSender<Event>,
+    /// Without a launcher, the coordinator itself speaks to the user.
+    prints: bool,
+}
+
+struct Inner {
+    state: State,
+    outboxes: Vec<Option<Outbox>>,
+}
+
+impl Hub {
+    pub fn new(config: &Config, events: mpsc::UnboundedSender<Event>) -> Result<Self> {
+        let salt = random_bytes().map_err(|cause| Error::io("draw a salt", cause))?;
+        let inner = Inner {
+            state: State::new(config, salt),
+            outboxes: vec![None; config.topology.num_instances()],
+        };
+        Ok(Self {
+            inner: Mutex::new(inner),
+            events,
+            prints: !config.launched,
+        })
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut inner = lock(&self.inner);
+        change(&mut inner.state);
+        self.dispatch(&mut inner);
+    }
+
+    pub async fn flush(&self) {
+        let (marker, mut all_written) = mpsc::channel(1);
+        for outbox in lock(&self.inner).outboxes.iter().flatten() {
+            let _written = marker.clone();
+            outbox.send(Outgoing::Marker { _written }).ok();
+        }
+        drop(marker);
+        let _ = tokio::time::timeout(FLUSH_TIMEOUT, all_written.recv()).await;
+    }
+
+    pub async fn keep_time(self: Arc<Self>) {
+        loop {
+            let before = Instant::now();
+            tokio::time::sleep(TICK).await;
+            // A long gap means that we were stopped, and the instances probably with us.
+            let elapsed = before.elapsed().min(2 * TICK);
+            self.update(|state| state.tick(elapsed));
+        }
+    }
+
+    pub async fn serve(self: Arc<Self>, socket: Socket) {
+        let Ok(join) = socket.receive::<Join>().await else {
+            return;
+        };
+        let index = join.index;
+        let (outbox, mut queue) = mpsc::unbounded_channel();
+        if let Err(answer) = self.admit(join, outbox) {
+            socket.send(&answer).await.ok();
+            return;
+        }
+        let read = async {
+            while let Ok(message) = socket.receive().await {
+                self.update(|state| state.message(index, message));
+                if lock(&self.inner).state.has_said_goodbye(index) {
+                    break;
+                }
+            }
+        };
+        // Only reading decides when the link has ended, so that last words are always heard.
+        let write = async {
+            while let Some(outgoing) = queue.recv().await {
+                if let Outgoing::Frame(frame) = outgoing {
+                    socket.write_all(&frame).await.ok();
+                }
+            }
+        };
+        tokio::select! {
+            () = read => {}
+            () = write => {}
+        }
+        let mut inner = lock(&self.inner);
+        inner.outboxes[index] = None;
+        inner.state.closed(index);
+        self.dispatch(&mut inner);
+    }
+
+    fn admit(&self, join: Join, outbox: Outbox) -> Result<(), ToInstance> {
+        let mut inner = lock(&self.inner);
+        let index = join.index;
+        let outcome = inner.state.join(join);
+        if outcome.is_ok() {
+            inner.outboxes[index] = Some(outbox);
+        }
+        self.dispatch(&mut inner);
+        outcome
+    }
+
+    fn dispatch(&self, inner: &mut Inner) {
+        for output in inner.state.take_outputs() {
+            let (outboxes, message) = match output {
+                Output::To(index, message) => (&inner.outboxes[index..=index], message),
+                Output::All(message) => (&inner.outboxes[..], message),
+                Output::Event(event) => {
+                    self.publish(event);
+                    continue;
+                }
+            };
+            let frame: Arc<[u8]> = message::frame(&message).into();
+            for outbox in outboxes.iter().flatten() {
+                outbox.send(Outgoing::Frame(frame.clone())).ok();
+            }
+        }
+    }
+
+    fn publish(&self, event: Event) {
+        // This comes before the abort, after which a scheduler may kill us at any moment.
+        let line = match &event {
+            Event::Waiting { message } => Some(format!("popdist: {message}\n")),
+            Event::Failed(failure) => match failure.kind {
+                FailureKind::Error | FailureKind::BadInput => Some(format!("error: {failure}\n")),
+                _ => None,
+            },
+            _ => None,
+        };
+        if let Some(line) = line.filter(|_| self.prints) {
+            std::io::stderr().write_all(line.as_bytes()).ok();
+        }
+        self.events.send(event).ok();
+    }
+}

@@ -1,0 +1,160 @@
+//! The meeting point of a job, for launchers to embed.
+//!
+//! The coordinator admits instances, tells them where their peers are, hears their heartbeats,
+//! and tells all of them which failure came first. No payload passes through it. Without a
+//! launcher, instance 0 runs one by itself.
+//!
+//! ```
+//! use popdist::{Communicator, Config, Secret, Topology};
+//! use popdist::coordinator::{Coordinator, Event};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> popdist::Result<()> {
+//! let mut config = Config::new(Topology::single());
+//! config.secret = Some(Secret::random()?);
+//! config.launched = true;
+//! let mut coordinator = Coordinator::bind(([127, 0, 0, 1], 0).into(), &config)?;
+//! config.rendezvous = Some(coordinator.local_addr().to_string());
+//!
+//! // A launcher would start a process with `config.variables()`.
+//! std::thread::spawn(move || Communicator::connect(config));
+//! assert_eq!(coordinator.next_event().await, Event::Joined { instance: 0 });
+//! assert_eq!(coordinator.next_event().await, Event::Left { instance: 0 });
+//! # Ok(())
+//! # }
+//! ```
+
+mod hub;
+mod roster;
+mod state;
+#[cfg(test)]
+mod tests;
+mod wording;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use tokio::{sync::mpsc, task::JoinSet};
+
+use self::hub::Hub;
+pub(crate) use self::{state::NOTICE_AFTER, wording::seconds};
+use crate::{
+    Config, Error, Failure, Result, Secret,
+    net::{Address, Listener},
+    protocol::handshake::Key,
+};
+
+/// What the coordinator has seen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// An instance has reached the rendezvous.
+    Joined {
+        /// Its index.
+        instance: usize,
+    },
+    /// An instance's control link has closed. That alone is no failure.
+    Left {
+        /// Its index.
+        instance: usize,
+    },
+    /// Instances have waited for 30 s.
+    Waiting {
+        /// A line for the user that says who has not arrived.
+        message: String,
+    },
+    /// The job has failed, and the instances are being told. It comes at most once.
+    Failed(Failure),
+}
+
+/// Serves one generation of a job. Dropping it cuts off every instance.
+///
+/// Its clocks leave out time in which this process was stopped.
+pub struct Coordinator {
+    hub: Arc<Hub>,
+    events: mpsc::UnboundedReceiver<Event>,
+    address: Option<SocketAddr>,
+    _tasks: JoinSet<()>,
+}
+
+impl Coordinator {
+    /// Listens at `address`, where port 0 is any free port and `[::]` is every interface.
+    /// Of `config`, the instance count, secret, generation and timeouts matter.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime.
+    pub fn bind(address: SocketAddr, config: &Config) -> Result<Self> {
+        if config.secret.is_none() && !address.ip().is_loopback() {
+            return Err(missing_secret());
+        }
+        Self::listen(&Address::Tcp(address), config)
+    }
+
+    pub(crate) fn listen(address: &Address, config: &Config) -> Result<Self> {
+        let listener = Listener::bind(address)
+            .map_err(|cause| Error::io(format!("hold the rendezvous at {address}"), cause))?;
+        let (sender, events) = mpsc::unbounded_channel();
+        let hub = Arc::new(Hub::new(config, sender)?);
+        let address = listener.tcp_address();
+        let mut tasks = JoinSet::new();
+        tasks.spawn(hub.clone().keep_time());
+        let serving = hub.clone();
+        tasks.spawn(listener.serve(
+            rendezvous_key(config),
+            config.topology.num_instances(),
+            move |socket| serving.clone().serve(socket),
+        ));
+        Ok(Self {
+            hub,
+            events,
+            address,
+            _tasks: tasks,
+        })
+    }
+
+    /// The address that it listens at.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address.expect("`bind` listens on TCP")
+    }
+
+    /// Waits for the next event. Cancel safe.
+    pub async fn next_event(&mut self) -> Event {
+        let event = self.events.recv().await;
+        event.expect("the hub holds the sender")
+    }
+
+    /// Notes that an instance's process has ended. The job fails if others wait for it in the
+    /// rendezvous, now or later.
+    pub fn instance_exited(&self, instance: usize) {
+        self.hub.update(|state| state.exited(instance));
+    }
+
+    /// Fails the job, unless it has failed already. Returns once the news is on its way to every
+    /// instance, or after 50 ms.
+    pub async fn abort(&self, failure: Failure) {
+        self.hub.update(|state| state.fail(failure));
+        self.hub.flush().await;
+    }
+
+    /// Tells the instances that the job goes on without a coordinator.
+    pub(crate) async fn retire(self) {
+        self.hub.update(|state| state.retire());
+        self.hub.flush().await;
+    }
+}
+
+pub(crate) fn job_key(config: &Config) -> Key {
+    Key::new(config.secret.as_ref().map_or("", Secret::expose).as_bytes())
+}
+
+pub(crate) fn rendezvous_key(config: &Config) -> Key {
+    job_key(config).derive(format!("rendezvous {}", config.generation).as_bytes())
+}
+
+pub(crate) fn missing_secret() -> Error {
+    Error::Config(
+        "this job spans hosts, so it needs a secret: give every instance the same POPDIST_SECRET, \
+         for example with `export POPDIST_SECRET=$(openssl rand -hex 32)` before you start it \
+         (mpirun also needs `-x POPDIST_SECRET`)"
+            .into(),
+    )
+}

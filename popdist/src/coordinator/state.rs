@@ -1,0 +1,334 @@
+//! The coordinator's decisions, free of sockets and clocks.
+
+use std::{collections::HashSet, time::Duration};
+
+use super::{Event, roster, wording};
+use crate::{
+    Config, Failure, FailureKind, Transport,
+    protocol::{
+        call::{self, Call},
+        message::{Join, Roster, ToCoordinator, ToInstance, Wait},
+    },
+};
+
+/// After this long, the user is told who is being waited for.
+pub const NOTICE_AFTER: Duration = Duration::from_secs(30);
+
+#[derive(Debug, PartialEq)]
+pub enum Output {
+    To(usize, ToInstance),
+    /// To every connected instance.
+    All(ToInstance),
+    Event(Event),
+}
+
+#[derive(Default)]
+enum Phase {
+    /// Not yet here, or gone. An instance that has gone may join another round, as when a script
+    /// runs two programs in turn.
+    #[default]
+    Absent,
+    AtRendezvous(Box<Join>),
+    Running,
+    Leaving,
+}
+
+#[derive(Default)]
+struct Seat {
+    phase: Phase,
+    has_exited: bool,
+    silent_for: Duration,
+    /// At most one per lane, each with its age.
+    waits: Vec<(Wait, Duration)>,
+}
+
+impl Seat {
+    fn joined(&self) -> Option<&Join> {
+        match &self.phase {
+            Phase::AtRendezvous(join) => Some(join),
+            _ => None,
+        }
+    }
+}
+
+pub struct State {
+    seats: Vec<Seat>,
+    timeout: Duration,
+    collective_timeout: Duration,
+    salt: [u8; 32],
+    rendezvous_age: Duration,
+    /// The calls that the user has been told about.
+    noticed: HashSet<(u32, u32)>,
+    failure: Option<Failure>,
+    outputs: Vec<Output>,
+}
+
+impl State {
+    pub fn new(config: &Config, salt: [u8; 32]) -> Self {
+        let instances = config.topology.num_instances();
+        Self {
+            seats: (0..instances).map(|_| Seat::default()).collect(),
+            timeout: config.timeout,
+            collective_timeout: config.collective_timeout,
+            salt,
+            rendezvous_age: Duration::ZERO,
+            noticed: HashSet::new(),
+            failure: None,
+            outputs: Vec::new(),
+        }
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// An error is the last message for that connection.
+    pub fn join(&mut self, join: Join) -> Result<(), ToInstance> {
+        let (instance, expected) = (join.index, self.seats.len());
+        let instances = join.settings.instances;
+        if instances != expected || instance >= expected {
+            let reason = format!("the job there has {expected} instances, not {instances}");
+            return Err(ToInstance::Refused(reason));
+        }
+        if !matches!(self.seats[instance].phase, Phase::Absent) {
+            let reason = format!("another process has joined as instance {instance}");
+            return Err(ToInstance::Refused(reason));
+        }
+        if let Some(failure) = &self.failure {
+            return Err(ToInstance::Abort(failure.clone()));
+        }
+        self.seats[instance] = Seat {
+            phase: Phase::AtRendezvous(Box::new(join)),
+            ..Seat::default()
+        };
+        self.outputs.push(Output::Event(Event::Joined { instance }));
+        self.review_rendezvous();
+        Ok(())
+    }
+
+    pub fn message(&mut self, instance: usize, message: ToCoordinator) {
+        let seat = &mut self.seats[instance];
+        seat.silent_for = Duration::ZERO;
+        match message {
+            ToCoordinator::Ping(token) => {
+                self.outputs
+                    .push(Output::To(instance, ToInstance::Pong(token)));
+            }
+            ToCoordinator::Waiting(wait) => {
+                self.compare_calls(instance, &wait);
+                self.seats[instance].waits.push((wait, Duration::ZERO));
+            }
+            ToCoordinator::Resumed { lane } => seat.waits.retain(|(wait, _)| wait.lane != lane),
+            ToCoordinator::Fail(failure) => self.fail(failure),
+            ToCoordinator::Goodbye => seat.phase = Phase::Leaving,
+        }
+    }
+
+    pub fn has_said_goodbye(&self, instance: usize) -> bool {
+        matches!(self.seats[instance].phase, Phase::Leaving)
+    }
+
+    pub fn closed(&mut self, instance: usize) {
+        let seat = &mut self.seats[instance];
+        seat.waits.clear();
+        let phase = std::mem::take(&mut seat.phase);
+        self.outputs.push(Output::Event(Event::Left { instance }));
+        match phase {
+            Phase::AtRendezvous(_) => {
+                let message = format!("instance {instance} died in the rendezvous");
+                self.fail(Failure::new(FailureKind::Died, instance, message));
+            }
+            // It may have finished its work, so only those who go on to miss it fail.
+            Phase::Running if self.failure.is_none() => {
+                self.outputs.push(Output::All(ToInstance::Lost(instance)));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn exited(&mut self, instance: usize) {
+        if let Some(seat) = self.seats.get_mut(instance) {
+            seat.has_exited = true;
+            self.review_rendezvous();
+        }
+    }
+
+    pub fn fail(&mut self, failure: Failure) {
+        if self.failure.is_none() {
+            self.failure = Some(failure.clone());
+            self.outputs
+                .push(Output::Event(Event::Failed(failure.clone())));
+            self.outputs.push(Output::All(ToInstance::Abort(failure)));
+        }
+    }
+
+    pub fn retire(&mut self) {
+        self.outputs.push(Output::All(ToInstance::Goodbye));
+    }
+
+    pub fn tick(&mut self, elapsed: Duration) {
+        if self.failure.is_none() {
+            self.age_heartbeats(elapsed);
+            self.age_rendezvous(elapsed);
+            self.age_waits(elapsed);
+        }
+    }
+
+    fn review_rendezvous(&mut self) {
+        let present = self.seats.iter().filter_map(Seat::joined).count();
+        let exited = self.seats.iter().position(|seat| seat.has_exited);
+        if let Some(instance) = exited.filter(|_| present > 0) {
+            let message =
+                format!("instance {instance} exited while others waited for it in the rendezvous");
+            self.fail(Failure::new(FailureKind::Died, instance, message));
+        } else if present == self.seats.len() {
+            let joins: Vec<_> = self
+                .seats
+                .iter()
+                .filter_map(Seat::joined)
+                .cloned()
+                .collect();
+            match self.roster(&joins) {
+                Ok(roster) => self.outputs.push(Output::All(ToInstance::Roster(roster))),
+                Err(failure) => self.fail(failure),
+            }
+            self.seats.iter_mut().for_each(|s| s.phase = Phase::Running);
+            self.rendezvous_age = Duration::ZERO;
+            self.noticed.clear();
+        }
+    }
+
+    fn roster(&self, joins: &[Join]) -> Result<Roster, Failure> {
+        let settings = joins[0].settings;
+        let mismatch = |instance, message| Failure::new(FailureKind::Mismatch, instance, message);
+        if let Some(other) = joins.iter().find(|join| join.settings != settings) {
+            let message = format!(
+                "instances disagree: instance 0 has {}, but instance {} has {}",
+                wording::settings(&settings),
+                other.index,
+                wording::settings(&other.settings),
+            );
+            return Err(mismatch(other.index, message));
+        }
+        let peers = roster::peers(joins);
+        let elsewhere = peers.iter().position(|peer| peer.host != peers[0].host);
+        if let Some(instance) = elsewhere.filter(|_| settings.transport == Transport::Shm) {
+            let message = format!(
+                "transport shm needs one host, but instance {instance} is not on the host of \
+                 instance 0: use auto or tcp"
+            );
+            return Err(mismatch(instance, message));
+        }
+        let salt = self.salt;
+        Ok(Roster { salt, peers })
+    }
+
+    /// Finds instances whose calls differ so much that neither sends to the other.
+    fn compare_calls(&mut self, instance: usize, wait: &Wait) {
+        let rival = self
+            .waits()
+            .find(|(_, other, _)| other.header != wait.header && call_id(other) == call_id(wait));
+        if let Some((other, rival, _)) = rival {
+            let message = call::disagreement([(instance, &wait.header), (other, &rival.header)]);
+            self.fail(Failure::new(
+                FailureKind::Mismatch,
+                instance.max(other),
+                message,
+            ));
+        }
+    }
+
+    fn age_heartbeats(&mut self, elapsed: Duration) {
+        for seat in &mut self.seats {
+            match seat.phase {
+                Phase::AtRendezvous(_) | Phase::Running => seat.silent_for += elapsed,
+                Phase::Absent | Phase::Leaving => seat.silent_for = Duration::ZERO,
+            }
+        }
+        let is_silent = |seat: &Seat| seat.silent_for > self.timeout;
+        if let Some(instance) = self.seats.iter().position(is_silent) {
+            let message = format!(
+                "instance {instance} has been silent for {}: it is stopped, or its host is cut off",
+                wording::seconds(self.timeout)
+            );
+            self.fail(Failure::new(FailureKind::Silent, instance, message));
+        }
+    }
+
+    fn age_rendezvous(&mut self, elapsed: Duration) {
+        if self.seats.iter().all(|seat| seat.joined().is_none()) {
+            return;
+        }
+        let was_young = self.rendezvous_age < NOTICE_AFTER;
+        self.rendezvous_age += elapsed;
+        let age = self.rendezvous_age;
+        if age >= self.collective_timeout || (was_young && age >= NOTICE_AFTER) {
+            let is_missing = |&instance: &usize| self.seats[instance].joined().is_none();
+            let missing: Vec<_> = (0..self.seats.len()).filter(is_missing).collect();
+            let message = wording::have_not_arrived(&missing, "the rendezvous");
+            self.complain(age, missing[0], &message);
+        }
+    }
+
+    fn age_waits(&mut self, elapsed: Duration) {
+        let waits = self.seats.iter_mut().flat_map(|seat| &mut seat.waits);
+        waits.for_each(|(_, age)| *age += elapsed);
+        let is_due = |(_, wait, age): &(usize, &Wait, Duration)| {
+            *age >= self.collective_timeout
+                || (*age >= NOTICE_AFTER && !self.noticed.contains(&call_id(wait)))
+        };
+        let due = self.waits().find(is_due);
+        if let Some((instance, wait, age)) = due {
+            let (culprit, message) = self.explain(instance, wait);
+            self.noticed.insert(call_id(wait));
+            self.complain(age, culprit, &message);
+        }
+    }
+
+    /// Who holds up `wait`, and a sentence that says so.
+    fn explain(&self, instance: usize, wait: &Wait) -> (usize, String) {
+        let call = call::describe(&wait.header);
+        let everyone = || (0..self.seats.len()).collect();
+        let mut missing: Vec<usize> = wait.members.clone().unwrap_or_else(everyone);
+        let here = self
+            .waits()
+            .filter(|(_, other, _)| call_id(other) == call_id(wait));
+        let here: HashSet<_> = here.map(|(instance, ..)| instance).collect();
+        missing.retain(|member| !here.contains(member));
+        let Some(&culprit) = missing.first() else {
+            let peer = wait.peer;
+            let stuck = format!("no data moves between instance {instance} and instance {peer}");
+            return (peer, format!("{stuck} in {call}"));
+        };
+        let mut message = wording::have_not_arrived(&missing, &call);
+        if let Some((_, other, _)) = self.waits().find(|(waiter, ..)| *waiter == culprit) {
+            let call = call::describe(&other.header);
+            message += &format!("; instance {culprit} waits in {call}");
+        }
+        (culprit, message)
+    }
+
+    fn complain(&mut self, age: Duration, culprit: usize, what: &str) {
+        if age >= self.collective_timeout {
+            let limit = wording::seconds(self.collective_timeout);
+            let message = format!("timed out after {limit} (the collective timeout): {what}");
+            self.fail(Failure::new(FailureKind::Late, culprit, message));
+        } else {
+            let waited = wording::seconds(NOTICE_AFTER);
+            let message = format!("still waiting after {waited}: {what}");
+            self.outputs.push(Output::Event(Event::Waiting { message }));
+        }
+    }
+
+    fn waits(&self) -> impl Iterator<Item = (usize, &Wait, Duration)> {
+        self.seats.iter().enumerate().flat_map(|(instance, seat)| {
+            let waits = seat.waits.iter();
+            waits.map(move |(wait, age)| (instance, wait, *age))
+        })
+    }
+}
+
+/// Equal for the members of one call, whatever they think that call is.
+fn call_id(wait: &Wait) -> (u32, u32) {
+    Call::decode(&wait.header).map_or((0, 0), |call| (call.context, call.sequence))
+}

@@ -1,0 +1,38 @@
+//! Phrases for the coordinator's messages.
+
+use std::time::Duration;
+
+use crate::protocol::message::Settings;
+
+const NAMED_MAX: usize = 8;
+
+/// "instance 1, instance 4 and instance 5", which a search for any of them finds.
+pub fn instances(indices: &[usize]) -> String {
+    let named = indices.iter().take(NAMED_MAX);
+    let mut names: Vec<_> = named.map(|index| format!("instance {index}")).collect();
+    if indices.len() > NAMED_MAX {
+        names.push(format!("{} more", indices.len() - NAMED_MAX));
+    }
+    match names.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}
+
+pub fn have_not_arrived(indices: &[usize], place: &str) -> String {
+    let verb = if indices.len() == 1 { "has" } else { "have" };
+    format!("{} {verb} not arrived at {place}", instances(indices))
+}
+
+pub fn seconds(duration: Duration) -> String {
+    format!("{} s", duration.as_secs_f32())
+}
+
+pub fn settings(settings: &Settings) -> String {
+    let Settings {
+        instances,
+        replicas,
+        transport,
+    } = settings;
+    format!("{instances} instances, {replicas} replicas and transport {transport}")
+}

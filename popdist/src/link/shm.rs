@@ -1,0 +1,230 @@
+//! A link through shared memory.
+//!
+//! Each direction has a ring of one-line *cells* and a ring of *bulk* bytes. A packet is one cell,
+//! which holds its number, its lengths and its first few bytes, plus a stretch of bulk. So a tiny
+//! message costs a single cache-line transfer, and a large one is added straight from the ring.
+//! The Unix socket over which the memory was passed wakes a sleeper, and tells of a death.
+
+use std::{
+    io::{self, IoSlice},
+    ops::Range,
+    sync::atomic::{Ordering, fence},
+};
+
+use rustix::{
+    io::Errno,
+    net::{self, SendFlags},
+};
+
+use super::{Closed, Mapping};
+use crate::net::Descriptor;
+
+const LINE: usize = 64;
+const INLINE_BYTES: usize = LINE - 8;
+const CELLS: usize = 60;
+
+// One direction's layout. The first two words have two lines each, as CPUs fetch lines in pairs.
+/// Written by the reader: the packets it has finished, and the bulk bytes they covered.
+const RELEASED_AT: usize = 0;
+/// Written by the reader: whether it needs the doorbell, for either direction.
+const SLEEPING_AT: usize = 2 * LINE;
+const CELLS_AT: usize = 4 * LINE;
+const BULK_AT: usize = CELLS_AT + CELLS * LINE;
+
+/// Small enough that the reader works on one packet while the writer fills the next.
+const PACKET_BYTES_MAX: usize = 32 << 10;
+
+/// How far one end has come in one direction.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    packets: u64,
+    bulk: u64,
+}
+
+impl Position {
+    fn cell(self) -> usize {
+        CELLS_AT + (self.packets % CELLS as u64) as usize * LINE
+    }
+
+    fn after(self, bulk_bytes: usize) -> Self {
+        Self {
+            packets: self.packets + 1,
+            bulk: self.bulk + bulk_bytes.next_multiple_of(LINE) as u64,
+        }
+    }
+
+    /// The low halves are enough to tell how far apart the two ends are.
+    fn pack(self) -> u64 {
+        (self.packets << 32) | u64::from(self.bulk as u32)
+    }
+
+    /// The packets and bulk bytes by which this is ahead of a packed position.
+    fn lead(self, packed: u64) -> (usize, usize) {
+        let packets = (self.packets as u32).wrapping_sub((packed >> 32) as u32);
+        let bulk = (self.bulk as u32).wrapping_sub(packed as u32);
+        (packets as usize, bulk as usize)
+    }
+}
+
+pub struct ShmLink {
+    memory: Mapping,
+    doorbell: Descriptor,
+    is_closed: bool,
+    /// The bulk bytes of one direction: a power of two.
+    capacity: usize,
+    /// Where the two directions start in `memory`.
+    outbound: usize,
+    inbound: usize,
+    written: Position,
+    /// The reader's packed position when we last looked, since looking costs a cache miss.
+    released: u64,
+    /// Just past the packet that is being read.
+    read: Position,
+    /// What is left of that packet's inline and bulk bytes.
+    unread: [Range<usize>; 2],
+}
+
+impl ShmLink {
+    /// The memory for a link that holds `capacity` bytes each way.
+    pub fn memory_bytes(capacity: usize) -> usize {
+        2 * (BULK_AT + capacity.next_power_of_two())
+    }
+
+    pub fn new(memory: Mapping, doorbell: Descriptor, is_dialler: bool) -> io::Result<Self> {
+        let half = memory.len() / 2;
+        let capacity = half.saturating_sub(BULK_AT);
+        if !capacity.is_power_of_two() || capacity < LINE {
+            return Err(io::Error::other("shared memory of the wrong size"));
+        }
+        let (outbound, inbound) = if is_dialler { (0, half) } else { (half, 0) };
+        Ok(Self {
+            memory,
+            doorbell,
+            is_closed: false,
+            capacity,
+            outbound,
+            inbound,
+            written: Position::default(),
+            released: 0,
+            read: Position::default(),
+            unread: [0..0, 0..0],
+        })
+    }
+
+    pub fn doorbell(&self) -> &Descriptor {
+        &self.doorbell
+    }
+
+    /// Writes one packet.
+    pub fn send(&mut self, parts: &[IoSlice]) -> Result<usize, Closed> {
+        if self.is_closed {
+            return Err(Closed);
+        }
+        let wanted = parts.iter().map(|part| part.len()).sum();
+        let Some(room) = self.bulk_room(wanted) else {
+            return Ok(0);
+        };
+        let cell = self.outbound + self.written.cell();
+        let bulk_at = self.outbound + self.bulk_offset(self.written);
+        let mut inline = [0; INLINE_BYTES];
+        let (mut inline_len, mut bulk_len) = (0, 0);
+        for part in parts {
+            if bulk_len == 0 && inline_len + part.len() <= INLINE_BYTES {
+                inline[inline_len..][..part.len()].copy_from_slice(part);
+                inline_len += part.len();
+            } else {
+                let taken = &part[..part.len().min(room - bulk_len)];
+                // SAFETY: `bulk_room` found that the reader has released these bytes.
+                unsafe { self.memory.write(bulk_at + bulk_len, taken) };
+                bulk_len += taken.len();
+            }
+        }
+        // The reader polls this line, so it is written last and in one go.
+        // SAFETY: `bulk_room` found that the reader has released the cell.
+        unsafe { self.memory.write(cell + 8, &inline) };
+        self.written = self.written.after(bulk_len);
+        let word = (self.written.packets << 32) | ((bulk_len << 8) | inline_len) as u64;
+        self.memory.word(cell).store(word, Ordering::Release);
+        self.wake_peer();
+        Ok(inline_len + bulk_len)
+    }
+
+    pub fn peek(&mut self) -> Result<&[u8], Closed> {
+        if self.is_between_packets() && !self.open_packet() {
+            return if self.is_closed { Err(Closed) } else { Ok(&[]) };
+        }
+        let bytes = &self.unread[usize::from(self.unread[0].is_empty())];
+        // SAFETY: the writer has published these bytes, and leaves them until we release them.
+        Ok(unsafe { self.memory.bytes(bytes.start, bytes.len()) })
+    }
+
+    pub fn consume(&mut self, bytes: usize) {
+        self.unread[usize::from(self.unread[0].is_empty())].start += bytes;
+        if bytes > 0 && self.is_between_packets() {
+            let released = self.memory.word(self.inbound + RELEASED_AT);
+            released.store(self.read.pack(), Ordering::Release);
+            self.wake_peer();
+        }
+    }
+
+    /// After announcing sleep, try the link once more before sleeping.
+    pub fn set_sleeping(&mut self, sleeping: bool) {
+        let flag = self.memory.word(self.inbound + SLEEPING_AT);
+        flag.store(sleeping.into(), Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    pub fn answer_doorbell(&mut self) {
+        match rustix::io::read(&self.doorbell, &mut [0; 64]) {
+            Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok(0) | Err(_) => self.is_closed = true,
+        }
+    }
+
+    /// Pairs with `set_sleeping`: either the peer sees our change, or we see its flag.
+    fn wake_peer(&self) {
+        fence(Ordering::SeqCst);
+        let flag = self.memory.word(self.outbound + SLEEPING_AT);
+        if flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0 {
+            net::send(&self.doorbell, &[0], SendFlags::NOSIGNAL).ok();
+        }
+    }
+
+    /// The bulk bytes that the next packet may take, if there is room for one.
+    fn bulk_room(&mut self, wanted: usize) -> Option<usize> {
+        let until_wrap = BULK_AT + self.capacity - self.bulk_offset(self.written);
+        let wanted = wanted
+            .min(until_wrap)
+            .min(PACKET_BYTES_MAX.min(self.capacity / 2));
+        let fits = |released| {
+            let (packets, bulk) = self.written.lead(released);
+            packets < CELLS && bulk + wanted <= self.capacity
+        };
+        if !fits(self.released) {
+            let released = self.memory.word(self.outbound + RELEASED_AT);
+            self.released = released.load(Ordering::Acquire);
+        }
+        fits(self.released).then_some(wanted)
+    }
+
+    fn open_packet(&mut self) -> bool {
+        let cell = self.inbound + self.read.cell();
+        let word = self.memory.word(cell).load(Ordering::Acquire);
+        if (word >> 32) as u32 != (self.read.packets + 1) as u32 {
+            return false;
+        }
+        let (inline_len, bulk_len) = (word as u8 as usize, (word as u32 >> 8) as usize);
+        let bulk_at = self.inbound + self.bulk_offset(self.read);
+        self.unread = [cell + 8..cell + 8 + inline_len, bulk_at..bulk_at + bulk_len];
+        self.read = self.read.after(bulk_len);
+        true
+    }
+
+    fn is_between_packets(&self) -> bool {
+        self.unread.iter().all(Range::is_empty)
+    }
+
+    fn bulk_offset(&self, position: Position) -> usize {
+        BULK_AT + (position.bulk as usize & (self.capacity - 1))
+    }
+}

@@ -1,0 +1,82 @@
+//! A link over a TCP connection.
+
+use std::{io::IoSlice, ops::Range};
+
+use rustix::{
+    io::Errno,
+    net::{self, RecvFlags, SendAncillaryBuffer, SendFlags},
+};
+
+use super::Closed;
+use crate::net::Descriptor;
+
+/// A header and a small payload take one read. Larger payloads go straight to their place.
+const READ_AHEAD_BYTES: usize = 8 << 10;
+/// Bytes wait here to be added, so it should stay in the cache.
+const BUFFER_BYTES_MAX: usize = 128 << 10;
+
+pub struct TcpLink {
+    socket: Descriptor,
+    buffer: Vec<u8>,
+    unread: Range<usize>,
+}
+
+impl TcpLink {
+    pub fn new(socket: Descriptor) -> Self {
+        Self {
+            socket,
+            buffer: Vec::new(),
+            unread: 0..0,
+        }
+    }
+
+    pub fn socket(&self) -> &Descriptor {
+        &self.socket
+    }
+
+    pub fn send(&mut self, parts: &[IoSlice]) -> Result<usize, Closed> {
+        let control = &mut SendAncillaryBuffer::default();
+        match net::sendmsg(&self.socket, parts, control, SendFlags::NOSIGNAL) {
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            outcome => outcome.map_err(|_| Closed),
+        }
+    }
+
+    pub fn peek(&mut self, wanted: usize) -> Result<&[u8], Closed> {
+        if self.unread.is_empty() {
+            let length = wanted.clamp(READ_AHEAD_BYTES, BUFFER_BYTES_MAX);
+            if self.buffer.len() < length {
+                // Growing once, to the full size, keeps later calls free of allocation.
+                self.buffer.resize(
+                    match length {
+                        READ_AHEAD_BYTES => READ_AHEAD_BYTES,
+                        _ => BUFFER_BYTES_MAX,
+                    },
+                    0,
+                );
+            }
+            self.unread = 0..read(&self.socket, &mut self.buffer[..length])?;
+        }
+        Ok(&self.buffer[self.unread.clone()])
+    }
+
+    pub fn consume(&mut self, bytes: usize) {
+        self.unread.start += bytes;
+    }
+
+    pub fn should_bypass_buffer(&self, bytes: usize) -> bool {
+        self.unread.is_empty() && bytes >= READ_AHEAD_BYTES
+    }
+
+    pub fn read(&mut self, target: &mut [u8]) -> Result<usize, Closed> {
+        read(&self.socket, target)
+    }
+}
+
+fn read(socket: &Descriptor, target: &mut [u8]) -> Result<usize, Closed> {
+    match net::recv(socket, target, RecvFlags::empty()) {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        Ok((0, _)) | Err(_) => Err(Closed),
+        Ok((count, _)) => Ok(count),
+    }
+}

@@ -1,0 +1,70 @@
+//! Sockets for the control plane: listening, dialling and proving the secret.
+
+mod address;
+pub mod fork;
+mod listener;
+mod socket;
+
+use std::{io, time::Duration};
+
+use tokio::task::JoinSet;
+
+pub use self::{
+    address::{Address, local_addresses},
+    listener::Listener,
+    socket::{Descriptor, Socket},
+};
+use crate::protocol::handshake::Key;
+
+/// The head start that each address has over the next.
+const STAGGER: Duration = Duration::from_millis(50);
+
+/// Returns the first of `addresses` at which a listener proves `key`.
+///
+/// Trying them all is what copes with interfaces that lead nowhere, or back to this host.
+pub async fn dial(addresses: &[Address], key: &Key) -> io::Result<Socket> {
+    let mut attempts = JoinSet::new();
+    let mut untried = addresses.iter().cloned().peekable();
+    let mut error = io::Error::other("no address to try");
+    loop {
+        if let Some(address) = untried.next() {
+            attempts.spawn(dial_one(address, key.clone()));
+        }
+        let outcome = tokio::select! {
+            outcome = attempts.join_next() => outcome,
+            () = tokio::time::sleep(STAGGER), if untried.peek().is_some() => continue,
+        };
+        match outcome {
+            None => return Err(error),
+            Some(Ok(Ok(socket))) => return Ok(socket),
+            // A refusal says more than an address that is merely dead.
+            Some(Ok(Err(latest))) if error.kind() != io::ErrorKind::PermissionDenied => {
+                error = latest;
+            }
+            Some(_) => {}
+        }
+    }
+}
+
+async fn dial_one(address: Address, key: Key) -> io::Result<Socket> {
+    let mut retries = 5;
+    loop {
+        let socket = Socket::connect(&address).await?;
+        match socket.authenticate_as_dialler(&key).await {
+            // A listener that is flooded by strangers drops its oldest handshakes.
+            Err(error) if error.kind() != io::ErrorKind::PermissionDenied && retries > 0 => {
+                retries -= 1;
+            }
+            outcome => return outcome.map(|()| socket),
+        }
+    }
+}
+
+/// Sleeps for `duration`, hardly counting time in which the process was stopped.
+pub async fn sleep_while_running(mut duration: Duration) {
+    while !duration.is_zero() {
+        let nap = duration.min(Duration::from_millis(250));
+        tokio::time::sleep(nap).await;
+        duration -= nap;
+    }
+}

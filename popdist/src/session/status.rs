@@ -1,0 +1,119 @@
+//! What the control thread has learnt, for the threads that make calls.
+
+use std::{
+    os::fd::OwnedFd,
+    sync::{
+        Condvar, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::{Error, Failure, Result, lock};
+
+/// The longest sleep of a waiting thread. Timeouts count these, and not the wall clock, so a job
+/// that was stopped and continued does not time out.
+pub const TICK: Duration = Duration::from_millis(100);
+
+pub struct News {
+    /// The first failure. It is final.
+    pub failure: Option<Failure>,
+    /// Whether `failure` came from the coordinator.
+    pub is_failure_shared: bool,
+    pub has_coordinator: bool,
+    /// Instances that vanished without a goodbye.
+    pub lost: Vec<usize>,
+    pub pings: u64,
+    pub pongs: u64,
+}
+
+pub struct Status {
+    news: Mutex<News>,
+    changed: Condvar,
+    has_failed: AtomicBool,
+    /// Readable from the failure on, to wake threads that sleep in `poll`.
+    alarm: OwnedFd,
+    interrupt: Option<fn() -> bool>,
+}
+
+impl Status {
+    pub fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
+        let news = News {
+            failure: None,
+            is_failure_shared: false,
+            has_coordinator: true,
+            lost: Vec::new(),
+            pings: 0,
+            pongs: 0,
+        };
+        let alarm = eventfd(0, EventfdFlags::CLOEXEC);
+        Ok(Self {
+            news: Mutex::new(news),
+            changed: Condvar::new(),
+            has_failed: AtomicBool::new(false),
+            alarm: alarm.map_err(|cause| Error::io("make an eventfd", cause))?,
+            interrupt,
+        })
+    }
+
+    pub fn alarm(&self) -> &OwnedFd {
+        &self.alarm
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if !self.has_failed.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let failure = lock(&self.news).failure.clone();
+        failure.map_or(Ok(()), |failure| Err(Error::Failed(failure)))
+    }
+
+    pub fn poll_interrupt(&self) -> Result<()> {
+        match self.interrupt {
+            Some(is_interrupted) if is_interrupted() => Err(Error::Interrupted),
+            _ => Ok(()),
+        }
+    }
+
+    /// Also wakes those who wait, to look again.
+    pub fn update<T>(&self, change: impl FnOnce(&mut News) -> T) -> T {
+        let result = change(&mut lock(&self.news));
+        self.changed.notify_all();
+        result
+    }
+
+    /// Records a failure that this instance found, and returns the first.
+    pub fn fail(&self, failure: Failure) -> Failure {
+        self.record(failure, false)
+    }
+
+    /// Records the failure that the coordinator announced.
+    pub fn abort(&self, failure: Failure) {
+        self.record(failure, true);
+    }
+
+    fn record(&self, failure: Failure, is_shared: bool) -> Failure {
+        self.update(|news| {
+            news.is_failure_shared |= is_shared;
+            self.has_failed.store(true, Ordering::Release);
+            rustix::io::write(&self.alarm, &1u64.to_ne_bytes()).ok();
+            news.failure.get_or_insert(failure).clone()
+        })
+    }
+
+    /// Returns whether `is_met` came true in time.
+    pub fn wait_for(&self, timeout: Duration, is_met: impl Fn(&News) -> bool) -> bool {
+        (0..timeout.as_millis().div_ceil(TICK.as_millis())).any(|_| {
+            let unmet = |news: &mut News| !is_met(news);
+            let outcome = self
+                .changed
+                .wait_timeout_while(lock(&self.news), TICK, unmet);
+            !outcome
+                .unwrap_or_else(PoisonError::into_inner)
+                .1
+                .timed_out()
+        })
+    }
+}
