@@ -1,1 +1,60 @@
-//! A graph engine whose results do not depend on threads, processes or vector width.
+//! A graph engine for data-parallel training and inference on the CPU, in the mould of PopART.
+//!
+//! Its results depend on the graph, the seed and the replica count alone: never on threads,
+//! pipeline stages, vector width, or how the replicas are laid over processes.
+//!
+//! ```
+//! use ndarray::array;
+//! use poprun_runtime::*;
+//!
+//! let mut builder = Builder::new();
+//! let x = builder.input("x", DType::F32, &[1, 2])?;
+//! let w = builder.variable("w", array![[1.0f32], [1.0]])?;
+//! let y = builder.matmul(x, w)?;
+//! let loss = builder.l1_loss(y, 1.0, Reduction::Sum)?;
+//!
+//! let mut session = TrainingSession::new(
+//!     &builder.finish(),
+//!     loss,
+//!     Sgd::new(0.125),
+//!     DataFlow::new(1).anchor(y, AnchorKind::All),
+//!     SessionOptions::default(),
+//!     Local::new(2),
+//! )?;
+//! // One micro-batch for each of the two replicas.
+//! session.set_input(x, array![[[1.0f32, 2.0]], [[3.0, 4.0]]])?;
+//! session.run()?;
+//!
+//! assert_eq!(session.anchor(y)?, array![[[3.0f32]], [[7.0]]].into());
+//! assert_eq!(session.weights()?["w"], array![[0.5f32], [0.25]].into());
+//! # Ok::<(), Error>(())
+//! ```
+
+#![warn(missing_docs)]
+
+mod error;
+mod graph;
+mod groups;
+mod kernels;
+mod link;
+mod ops;
+mod optimizer;
+mod program;
+mod random;
+mod session;
+mod tensor;
+
+pub use error::{Error, Result};
+pub use graph::{Attribute, Attributes, Builder, Graph, Node, Reduction, TensorId, TensorInfo};
+pub use groups::{CommGroup, Retrieval, VariableSettings};
+pub use kernels::isa::Isa;
+pub use link::{Link, LinkError, Local, ReplicaSet};
+pub use optimizer::{
+    Accumulator, Adam, AdamMode, LossScaling, Optimizer, Sgd, UpdateRule, WeightDecayMode,
+};
+pub use session::{
+    Anchor, AnchorKind, DataFlow, GradientReduction, Inference, InferenceSession, NamedTensors,
+    Plan, Session, SessionOptions, Training, TrainingSession,
+};
+pub use tensor::{DType, Element, Stored, Tensor};
+pub use {half, ndarray};

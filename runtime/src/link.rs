@@ -1,0 +1,223 @@
+//! The one thing the runtime asks of the outside: sums and gathers across instances.
+
+use crate::error::{Error, Result};
+use std::ops::Range;
+
+/// Why a [`Link`] failed.
+pub type LinkError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The replicas `first`, `first + stride`, … of one group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReplicaSet {
+    /// The lowest member.
+    pub first: usize,
+    /// The distance from one member to the next.
+    pub stride: usize,
+    /// The number of members.
+    pub size: usize,
+}
+
+impl ReplicaSet {
+    pub(crate) fn all(replicas: usize) -> Self {
+        Self {
+            first: 0,
+            stride: 1,
+            size: replicas,
+        }
+    }
+
+    pub(crate) fn members(self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.size).map(move |member| self.first + member * self.stride)
+    }
+
+    /// The number of the slice whose sum ends at `replica`.
+    pub(crate) fn slice_owned_by(self, replica: usize) -> usize {
+        ((replica - self.first) / self.stride + 1) % self.size
+    }
+
+    /// The replica at which the sum of `slice` ends.
+    pub(crate) fn owner_of(self, slice: usize) -> usize {
+        self.first + (slice + self.size - 1) % self.size * self.stride
+    }
+
+    /// The elements of `slice` in a segment of `len`.
+    pub(crate) fn slice(self, slice: usize, len: usize) -> Range<usize> {
+        slice * len / self.size..(slice + 1) * len / self.size
+    }
+}
+
+/// Connects a session to the other instances of its job.
+///
+/// A segment of `n` elements is cut into `set.size` slices, and slice `s` covers
+/// `s * n / size..(s + 1) * n / size`. Its sum runs over the members in the order
+/// `s, s + 1, …, s - 1`, so it ends at member `s - 1`, the slice's owner.
+///
+/// Every instance that holds a member of `set` makes the same calls in the same order. Sets that
+/// lie within one instance never reach the link.
+pub trait Link: Send {
+    /// The number of replicas in the job.
+    fn total_replicas(&self) -> usize;
+
+    /// The replicas that this instance runs.
+    fn local_replicas(&self) -> Range<usize>;
+
+    /// Sums each slice into its owner's row. `rows` holds one row for each local member of `set`.
+    fn reduce_scatter(
+        &mut self,
+        set: ReplicaSet,
+        rows: &mut [f32],
+        segments: &[Range<usize>],
+    ) -> Result<(), LinkError>;
+
+    /// Copies each slice of `buffer`, bit for bit, from its owner's instance to the others.
+    fn all_gather(
+        &mut self,
+        set: ReplicaSet,
+        buffer: &mut [f32],
+        segments: &[Range<usize>],
+    ) -> Result<(), LinkError>;
+}
+
+/// The link of a job whose replicas all run in this process.
+#[derive(Clone, Copy, Debug)]
+pub struct Local {
+    replicas: usize,
+}
+
+impl Local {
+    /// A job of `replicas` replicas.
+    pub fn new(replicas: usize) -> Self {
+        Self { replicas }
+    }
+}
+
+impl Link for Local {
+    fn total_replicas(&self) -> usize {
+        self.replicas
+    }
+
+    fn local_replicas(&self) -> Range<usize> {
+        0..self.replicas
+    }
+
+    fn reduce_scatter(
+        &mut self,
+        set: ReplicaSet,
+        rows: &mut [f32],
+        segments: &[Range<usize>],
+    ) -> Result<(), LinkError> {
+        let row_len = rows.len() / set.size;
+        for segment in segments {
+            for slice in 0..set.size {
+                let part = set.slice(slice, segment.len());
+                let in_row = |member: usize| {
+                    let start = member % set.size * row_len + segment.start;
+                    start + part.start..start + part.end
+                };
+                for member in slice + 1..slice + set.size {
+                    let [partial, next] =
+                        rows.get_disjoint_mut([in_row(member - 1), in_row(member)])?;
+                    next.iter_mut()
+                        .zip(partial)
+                        .for_each(|(next, partial)| *next += *partial);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn all_gather(
+        &mut self,
+        _: ReplicaSet,
+        _: &mut [f32],
+        _: &[Range<usize>],
+    ) -> Result<(), LinkError> {
+        Ok(())
+    }
+}
+
+/// A session's end of its link. It serves the sets that lie within this instance by itself.
+pub(crate) struct Peers {
+    link: Box<dyn Link>,
+    pub(crate) total: usize,
+    pub(crate) local: Range<usize>,
+}
+
+impl Peers {
+    pub(crate) fn new(link: Box<dyn Link>) -> Result<Self> {
+        let (total, local) = (link.total_replicas(), link.local_replicas());
+        crate::error::ensure!(
+            !local.is_empty() && local.end <= total,
+            "an instance needs at least one of the job's {total} replicas, but holds {local:?}"
+        );
+        Ok(Self { link, total, local })
+    }
+
+    /// Whether every member of `set` runs here.
+    pub(crate) fn holds(&self, set: ReplicaSet) -> bool {
+        self.local.contains(&set.first) && self.local.contains(&set.owner_of(0))
+    }
+
+    pub(crate) fn reduce_scatter(
+        &mut self,
+        set: ReplicaSet,
+        rows: &mut [f32],
+        segments: &[Range<usize>],
+    ) -> Result<()> {
+        let outcome = if self.holds(set) {
+            Local::new(set.size).reduce_scatter(set, rows, segments)
+        } else {
+            self.link.reduce_scatter(set, rows, segments)
+        };
+        outcome.map_err(Error::Link)
+    }
+
+    pub(crate) fn all_gather(
+        &mut self,
+        set: ReplicaSet,
+        buffer: &mut [f32],
+        segments: &[Range<usize>],
+    ) -> Result<()> {
+        if self.holds(set) {
+            return Ok(());
+        }
+        self.link
+            .all_gather(set, buffer, segments)
+            .map_err(Error::Link)
+    }
+
+    /// Fills in the other instances' entries of `board`.
+    pub(crate) fn share(&mut self, board: &mut Board) -> Result<()> {
+        let whole = 0..board.values.len();
+        self.all_gather(ReplicaSet::all(self.total), &mut board.values, &[whole])
+    }
+}
+
+/// An entry of equal length for each replica of the job, to be shared by [`Peers::share`].
+pub(crate) struct Board {
+    values: Vec<f32>,
+    replicas: usize,
+}
+
+impl Board {
+    pub(crate) fn new(replicas: usize, entry_len: usize) -> Self {
+        Self {
+            values: vec![0.0; replicas * entry_len],
+            replicas,
+        }
+    }
+
+    fn range(&self, replica: usize) -> Range<usize> {
+        let everyone = ReplicaSet::all(self.replicas);
+        everyone.slice(everyone.slice_owned_by(replica), self.values.len())
+    }
+
+    pub(crate) fn entry(&self, replica: usize) -> &[f32] {
+        &self.values[self.range(replica)]
+    }
+
+    pub(crate) fn entry_mut(&mut self, replica: usize) -> &mut [f32] {
+        let range = self.range(replica);
+        &mut self.values[range]
+    }
+}

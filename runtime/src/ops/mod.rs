@@ -1,0 +1,130 @@
+//! The ops of a graph. Each is one function that checks its inputs and lowers to kernels.
+//!
+//! Names, attributes and meanings are those of ONNX's newest opset. To add an op, write its
+//! [`Operator`] in the file of its family; a new family joins `FAMILIES`.
+
+mod call;
+mod window;
+
+pub(crate) use call::Call;
+
+use crate::error::{Result, ensure, invalid};
+use crate::graph::{Graph, Node};
+use crate::kernels::elementwise::RoundHalf;
+use crate::program::{Program, Value};
+use crate::tensor::{DType, checked_len};
+use std::ops::RangeInclusive;
+
+mod activation;
+mod arithmetic;
+mod cast;
+mod conv;
+mod loss;
+mod matmul;
+mod max_pool;
+mod reduce;
+mod shape;
+mod softmax;
+
+const FAMILIES: &[&[Operator]] = &[
+    activation::OPERATORS,
+    arithmetic::OPERATORS,
+    cast::OPERATORS,
+    conv::OPERATORS,
+    loss::OPERATORS,
+    matmul::OPERATORS,
+    max_pool::OPERATORS,
+    reduce::OPERATORS,
+    shape::OPERATORS,
+    softmax::OPERATORS,
+];
+
+/// The values of an op's outputs.
+pub(crate) type Lowered = Result<Vec<Value>>;
+
+pub(crate) struct Operator {
+    pub(crate) name: &'static str,
+    /// How many inputs it takes. The least count may not be left out.
+    inputs: RangeInclusive<usize>,
+    /// The attributes that it knows; any other is an error.
+    attributes: &'static [&'static str],
+    lower: fn(&mut Program, &Call) -> Lowered,
+}
+
+impl Operator {
+    const fn new(
+        name: &'static str,
+        inputs: RangeInclusive<usize>,
+        attributes: &'static [&'static str],
+        lower: fn(&mut Program, &Call) -> Lowered,
+    ) -> Self {
+        Self {
+            name,
+            inputs,
+            attributes,
+            lower,
+        }
+    }
+
+    fn check(&self, node: &Node) -> Result<()> {
+        let (least, most, given) = (*self.inputs.start(), *self.inputs.end(), node.inputs.len());
+        let required = node.inputs.iter().take(least).flatten().count();
+        ensure!(
+            required == least,
+            "it needs {least} inputs, but got {required}"
+        );
+        ensure!(
+            given <= most,
+            "it takes at most {most} inputs, but got {given}"
+        );
+        for name in node.attributes.0.keys() {
+            ensure!(
+                self.attributes.contains(&name.as_str()),
+                "it has no attribute `{name}`; it has {:?}",
+                self.attributes
+            );
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn find(name: &str) -> Result<&'static Operator> {
+    let mut all = FAMILIES.iter().copied().flatten();
+    all.find(|operator| operator.name == name)
+        .ok_or_else(|| invalid!("there is no op `{name}`"))
+}
+
+/// Appends the steps of `node`, and returns its first `output_count` outputs.
+pub(crate) fn lower(
+    program: &mut Program,
+    graph: &Graph,
+    node: &Node,
+    inputs: &[Option<Value>],
+    output_count: usize,
+) -> Lowered {
+    node.operator.check(node)?;
+    let mut outputs = (node.operator.lower)(
+        program,
+        &Call {
+            graph,
+            node,
+            inputs,
+            output_count,
+        },
+    )?;
+    let made = outputs.len();
+    ensure!(
+        (1..=made).contains(&output_count),
+        "it has {made} outputs, not {output_count}"
+    );
+    outputs.truncate(output_count);
+    for output in &mut outputs {
+        checked_len(&output.shape)?;
+        // Kernels compute in f32, and an f16 result is rounded once, as it leaves its op.
+        let passed_on = |input: &Value| input.buffer == output.buffer && input.dtype == DType::F16;
+        if output.dtype == DType::F16 && !inputs.iter().flatten().any(passed_on) {
+            output.buffer = program.map(RoundHalf, output.buffer);
+        }
+    }
+    Ok(outputs)
+}

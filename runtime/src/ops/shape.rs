@@ -1,0 +1,69 @@
+//! Ops that only relabel elements.
+
+use super::call::{resolve_axes, resolve_axis};
+use super::{Call, Lowered, Operator};
+use crate::error::{ensure, invalid};
+use crate::program::Program;
+use crate::tensor::checked_len;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::new("Flatten", 1..=1, &["axis"], flatten),
+    Operator::new("Identity", 1..=1, &[], |_, call| {
+        Ok(vec![call.input(0)?.clone()])
+    }),
+    Operator::new("Reshape", 2..=2, &["allowzero"], reshape),
+    Operator::new("Transpose", 1..=1, &["perm"], transpose),
+];
+
+fn flatten(program: &mut Program, call: &Call) -> Lowered {
+    let (x, axis) = (call.input(0)?, call.int("axis", 1)?);
+    let axis = if axis == x.rank() as i64 {
+        x.rank()
+    } else {
+        resolve_axis(axis, x.rank())?
+    };
+    let (outer, inner) = x.shape.split_at(axis);
+    Ok(vec![program.reshaped(
+        x,
+        &[outer.iter().product(), inner.iter().product()],
+    )])
+}
+
+fn reshape(program: &mut Program, call: &Call) -> Lowered {
+    let (x, wanted) = (call.input(0)?, call.constant_ints(1)?.unwrap_or_default());
+    let zero_copies = !call.flag("allowzero", false)?;
+    let misfit = || invalid!("its {} elements do not fit the shape {wanted:?}", x.len());
+    let mut shape = Vec::new();
+    for (axis, &size) in wanted.iter().enumerate() {
+        shape.push(match size {
+            0 if zero_copies => *x.shape.get(axis).ok_or_else(misfit)?,
+            -1 => 1,
+            _ => usize::try_from(size).map_err(|_| misfit())?,
+        });
+    }
+    let known = checked_len(&shape)?;
+    let open: Vec<usize> = (0..shape.len())
+        .filter(|&axis| wanted[axis] == -1)
+        .collect();
+    if let [axis] = open[..] {
+        shape[axis] = x.len().checked_div(known).ok_or_else(misfit)?;
+    }
+    if open.len() > 1 || checked_len(&shape)? != x.len() {
+        return Err(misfit());
+    }
+    Ok(vec![program.reshaped(x, &shape)])
+}
+
+fn transpose(_: &mut Program, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let axes = match call.ints("perm")? {
+        Some(axes) => resolve_axes(axes, x.rank())?,
+        None => (0..x.rank()).rev().collect(),
+    };
+    ensure!(
+        axes.len() == x.rank(),
+        "attribute `perm` must name all {} axes",
+        x.rank()
+    );
+    Ok(vec![x.transposed(&axes)])
+}

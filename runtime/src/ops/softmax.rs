@@ -1,0 +1,111 @@
+//! Softmax and its logarithm.
+
+use super::activation::Exp;
+use super::arithmetic::Sub;
+use super::call::resolve_axis;
+use super::{Call, Lowered, Operator};
+use crate::error::Result;
+use crate::kernels::elementwise::Mul;
+use crate::kernels::isa::vectorized;
+use crate::kernels::math;
+use crate::kernels::reduce::{fold_lanes, sum};
+use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program, Value};
+use crate::tensor::Lane;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::new("LogSoftmax", 1..=1, &["axis"], |program, call| {
+        lower(program, call, true)
+    }),
+    Operator::new("Softmax", 1..=1, &["axis"], |program, call| {
+        lower(program, call, false)
+    }),
+];
+
+fn lower(program: &mut Program, call: &Call, logarithm: bool) -> Lowered {
+    Ok(vec![softmax(
+        program,
+        call.float_input(0)?,
+        call.int("axis", -1)?,
+        logarithm,
+    )?])
+}
+
+pub(super) fn softmax(
+    program: &mut Program,
+    x: &Value,
+    axis: i64,
+    logarithm: bool,
+) -> Result<Value> {
+    let axis = resolve_axis(axis, x.rank())?;
+    let order: Vec<usize> = x
+        .order
+        .iter()
+        .copied()
+        .filter(|&other| other != axis)
+        .chain([axis])
+        .collect();
+    let rows = program.arrange(x, &order);
+    let kernel = Softmax {
+        len: x.shape[axis],
+        logarithm,
+    };
+    let result = program.emit(kernel, &[rows], Lane::Float, &program.shape(rows));
+    Ok(program.value_in(result, x.dtype, &order))
+}
+
+/// Works along the last axis, of `len`.
+struct Softmax {
+    len: usize,
+    logarithm: bool,
+}
+
+impl Softmax {
+    #[inline(always)]
+    fn row(&self, input: &[f32], output: &mut [f32]) {
+        let largest = fold_lanes(input, f32::NEG_INFINITY, math::max, math::max);
+        for (y, x) in output.iter_mut().zip(input) {
+            *y = math::exp(x - largest);
+        }
+        let total = sum(output);
+        if self.logarithm {
+            let shift = math::log(total);
+            for (y, x) in output.iter_mut().zip(input) {
+                *y = x - largest - shift;
+            }
+        } else {
+            for y in output {
+                *y /= total;
+            }
+        }
+    }
+}
+
+impl Kernel for Softmax {
+    fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        let input = inputs.get::<f32>(0);
+        context.split_weighted(outputs.take::<f32>(), self.len, 4, |start, chunk| {
+            vectorized!(context.isa, {
+                for (output, input) in chunk
+                    .chunks_mut(self.len)
+                    .zip(input[start..].chunks(self.len))
+                {
+                    self.row(input, output);
+                }
+            });
+        });
+        Ok(())
+    }
+
+    fn gradients(&self, program: &mut Program, flow: &Backward) -> Gradients {
+        let (y, gradient) = (flow.outputs[0], flow.gradient());
+        let last = program.shape(y).len() - 1;
+        let (of_logarithm, probabilities) = if self.logarithm {
+            (gradient, program.map(Exp, y))
+        } else {
+            (program.zip(Mul, gradient, y), y)
+        };
+        let total = program.sum_axes(of_logarithm, |axis| axis == last);
+        let spread = program.zip(Mul, probabilities, total);
+        Ok(vec![Some(program.zip(Sub, of_logarithm, spread))])
+    }
+}

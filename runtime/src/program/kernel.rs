@@ -1,0 +1,132 @@
+//! What a kernel implements, and what it is told when it runs.
+
+use super::{BufferId, Inputs, Outputs, Program};
+use crate::error::{Error, Result, invalid};
+use crate::kernels::isa::Isa;
+use crate::kernels::threads::Pool;
+use std::any::Any;
+
+/// Elementwise work below this many elements is not worth another thread.
+const LEAST_CHUNK: usize = 1 << 14;
+
+/// A type that buffers are read as: `f32`, `i64`, or `u8` for their bytes.
+pub trait Word: bytemuck::Pod + Default + Send + Sync {}
+impl Word for f32 {}
+impl Word for i64 {}
+impl Word for u8 {}
+
+/// The gradient of each input of a step, in that input's shape. Missing entries count as `None`.
+pub(crate) type Gradients = Result<Vec<Option<BufferId>>>;
+
+pub(crate) fn no_gradient() -> Error {
+    invalid!("it has no gradient")
+}
+
+/// One loop over buffers.
+pub(crate) trait Kernel: Any + Send + Sync {
+    /// Writes every element of every output, whose old contents are arbitrary. It must not
+    /// allocate, and is not called when all its outputs are empty.
+    fn run(&self, context: &Context, inputs: Inputs, outputs: Outputs) -> Result<()>;
+
+    /// Appends the steps that give the inputs' gradients. Those that nobody needs are dropped.
+    fn gradients(&self, _program: &mut Program, _flow: &Backward) -> Gradients {
+        Err(no_gradient())
+    }
+
+    /// Whether equal inputs may give other outputs in another micro-batch.
+    fn varies(&self) -> bool {
+        false
+    }
+}
+
+/// A step as autodiff passes back through it.
+pub(crate) struct Backward<'a> {
+    pub(crate) inputs: &'a [BufferId],
+    pub(crate) outputs: &'a [BufferId],
+    /// The gradient of each output that the loss depends on; there is at least one.
+    pub(crate) gradients: &'a [Option<BufferId>],
+}
+
+impl Backward<'_> {
+    /// The gradient of the one output that has one.
+    pub(crate) fn gradient(&self) -> BufferId {
+        *self
+            .gradients
+            .iter()
+            .flatten()
+            .next()
+            .expect("an output has a gradient")
+    }
+}
+
+/// Which micro-batch of a run is being computed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Position {
+    pub(crate) batch: usize,
+    pub(crate) accumulation: usize,
+    pub(crate) local_replica: usize,
+    /// The copy of the activations that it uses; a pipeline has several in flight.
+    pub(crate) slot: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub(crate) isa: Isa,
+    pub(crate) pool: &'a Pool,
+    pub(crate) position: Position,
+    /// The real rows of this micro-batch; the rest is padding.
+    pub(crate) rows: usize,
+    pub(crate) loss_scale: f32,
+    /// With a purpose, these name a random stream: seed, step, accumulation index, replica.
+    #[allow(dead_code)]
+    pub(crate) coordinates: [u64; 4],
+}
+
+impl<'a> Context<'a> {
+    /// The context of a first micro-batch of `rows`.
+    pub(crate) fn new(isa: Isa, pool: &'a Pool, rows: usize) -> Self {
+        Self {
+            isa,
+            pool,
+            position: Position::default(),
+            rows,
+            loss_scale: 1.0,
+            coordinates: [0; 4],
+        }
+    }
+
+    /// The length of the chunks in which threads share `len` elements: a multiple of `unit`.
+    /// `weight` is the work for one element, in elementwise operations.
+    pub(crate) fn chunk_len(&self, len: usize, unit: usize, weight: usize) -> usize {
+        let least = LEAST_CHUNK / weight.max(1);
+        len.div_ceil(self.pool.threads())
+            .max(least)
+            .max(1)
+            .next_multiple_of(unit.max(1))
+    }
+
+    /// Shares `output` among the threads in multiples of `unit`; `work` gets a start and a chunk.
+    pub(crate) fn split<T: Send>(
+        &self,
+        output: &mut [T],
+        unit: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        self.split_weighted(output, unit, 1, work);
+    }
+
+    /// [`split`](Self::split) for elements that each take `weight` operations.
+    pub(crate) fn split_weighted<T: Send>(
+        &self,
+        output: &mut [T],
+        unit: usize,
+        weight: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        let len = self.chunk_len(output.len(), unit, weight);
+        self.pool
+            .for_each(output.chunks_mut(len).enumerate(), |(index, chunk), _| {
+                work(index * len, chunk)
+            });
+    }
+}

@@ -1,0 +1,282 @@
+//! The lowered form of a graph: kernels over dense buffers, in the order that they run.
+//!
+//! Ops lower into it, and autodiff, fusion and memory planning work on it, so an op that is built
+//! from existing kernels needs no gradient of its own.
+
+mod arena;
+mod autodiff;
+mod executable;
+mod kernel;
+mod memory;
+mod passes;
+mod value;
+
+pub(crate) use executable::{Executable, Instruction};
+pub(crate) use kernel::{Backward, Context, Gradients, Kernel, Position, Word, no_gradient};
+pub(crate) use memory::{ALIGNMENT, AreaId, Inputs, Memory, Outputs, Place, Rows};
+pub(crate) use value::Value;
+
+use crate::kernels::copy::Collect;
+use crate::tensor::{Lane, Tensor, Words};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+/// Later buffers have higher ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct BufferId(usize);
+
+/// Where a buffer's contents come from.
+#[derive(Clone)]
+pub(crate) enum Source {
+    /// A step writes it, into memory that the planner finds.
+    Computed,
+    Constant(Arc<Tensor>),
+    /// A variable, whose axis `order[i]` is this buffer's axis `i`. It is placed once all ops are
+    /// lowered.
+    Variable {
+        index: usize,
+        order: Vec<usize>,
+    },
+    /// The session fills or reads it, and gives it its place.
+    External,
+    Placed(Place),
+}
+
+pub(crate) struct Buffer {
+    pub(crate) shape: Vec<usize>,
+    pub(crate) lane: Lane,
+    pub(crate) source: Source,
+    /// Whether it depends on an input of the graph.
+    pub(crate) from_input: bool,
+    /// Whether it is the same for every micro-batch, until the host writes new weights.
+    pub(crate) fixed: bool,
+}
+
+pub(crate) struct Step {
+    pub(crate) kernel: Box<dyn Kernel>,
+    pub(crate) inputs: Vec<BufferId>,
+    pub(crate) outputs: Vec<BufferId>,
+    /// The graph's node that it belongs to, forwards or backwards.
+    pub(crate) node: usize,
+}
+
+/// A running average that a variable keeps, in place of being trained.
+pub(crate) struct Statistic {
+    pub(crate) variable: BufferId,
+    /// One micro-batch's value, in the variable's shape.
+    pub(crate) sample: BufferId,
+    /// The share of the old value that an update keeps.
+    pub(crate) momentum: f32,
+}
+
+#[derive(Default)]
+pub(crate) struct Program {
+    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) steps: Vec<Step>,
+    pub(crate) statistics: Vec<Statistic>,
+    /// Permutations already made, by source and order.
+    pub(crate) permuted: HashMap<(BufferId, Vec<usize>), BufferId>,
+    /// The node that new steps belong to.
+    pub(crate) node: usize,
+    /// Whether ops such as dropout and batch norm take their training form.
+    pub(crate) is_training: bool,
+    /// The rows of a full micro-batch.
+    pub(crate) batch_size: usize,
+}
+
+impl Program {
+    pub(crate) fn new(is_training: bool, batch_size: usize) -> Self {
+        Self {
+            is_training,
+            batch_size,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn buffer(&self, id: BufferId) -> &Buffer {
+        &self.buffers[id.0]
+    }
+
+    pub(crate) fn buffer_mut(&mut self, id: BufferId) -> &mut Buffer {
+        &mut self.buffers[id.0]
+    }
+
+    pub(crate) fn shape(&self, id: BufferId) -> Vec<usize> {
+        self.buffer(id).shape.clone()
+    }
+
+    pub(crate) fn len(&self, id: BufferId) -> usize {
+        self.buffer(id).shape.iter().product()
+    }
+
+    pub(crate) fn lane(&self, id: BufferId) -> Lane {
+        self.buffer(id).lane
+    }
+
+    pub(crate) fn bytes(&self, id: BufferId) -> usize {
+        self.len(id) * self.lane(id).bytes()
+    }
+
+    /// A buffer for a step to write.
+    pub(crate) fn add_buffer(&mut self, lane: Lane, shape: &[usize]) -> BufferId {
+        let source = Source::Computed;
+        self.buffers.push(Buffer {
+            shape: shape.to_vec(),
+            lane,
+            source,
+            from_input: false,
+            fixed: false,
+        });
+        BufferId(self.buffers.len() - 1)
+    }
+
+    pub(crate) fn add_source(&mut self, lane: Lane, shape: &[usize], source: Source) -> BufferId {
+        let id = self.add_buffer(lane, shape);
+        self.buffer_mut(id).fixed = matches!(source, Source::Constant(_));
+        self.buffer_mut(id).source = source;
+        id
+    }
+
+    pub(crate) fn constant(&mut self, tensor: impl Into<Arc<Tensor>>) -> BufferId {
+        let tensor = tensor.into();
+        self.add_source(
+            tensor.dtype().lane(),
+            tensor.shape(),
+            Source::Constant(Arc::clone(&tensor)),
+        )
+    }
+
+    pub(crate) fn scalar(&mut self, value: f32) -> BufferId {
+        self.constant(Tensor::from(ndarray::arr0(value)))
+    }
+
+    /// The contents of a constant buffer.
+    pub(crate) fn constant_words(&self, id: BufferId) -> Option<Words> {
+        if let Source::Constant(tensor) = &self.buffer(id).source {
+            Some(tensor.to_words())
+        } else {
+            None
+        }
+    }
+
+    /// Appends a step. An output that nothing reads serves the kernel as temporary memory.
+    pub(crate) fn push(&mut self, kernel: impl Kernel, inputs: &[BufferId], outputs: &[BufferId]) {
+        let from_input = inputs.iter().any(|&input| self.buffer(input).from_input);
+        let fixed = !kernel.varies() && inputs.iter().all(|&input| self.buffer(input).fixed);
+        for &output in outputs {
+            let buffer = self.buffer_mut(output);
+            (buffer.from_input, buffer.fixed) = (from_input, fixed);
+        }
+        let (inputs, outputs) = (inputs.to_vec(), outputs.to_vec());
+        self.steps.push(Step {
+            kernel: Box::new(kernel),
+            inputs,
+            outputs,
+            node: self.node,
+        });
+    }
+
+    /// Appends a step with one new output.
+    pub(crate) fn emit(
+        &mut self,
+        kernel: impl Kernel,
+        inputs: &[BufferId],
+        lane: Lane,
+        shape: &[usize],
+    ) -> BufferId {
+        let output = self.add_buffer(lane, shape);
+        self.push(kernel, inputs, &[output]);
+        output
+    }
+
+    /// Adds a step that hands `source` to the session as soon as it is ready.
+    pub(crate) fn collect(&mut self, source: BufferId, how: Collect) -> BufferId {
+        let sink = self.add_source(self.lane(source), &self.shape(source), Source::External);
+        let producer = self
+            .steps
+            .iter()
+            .rposition(|step| step.outputs.contains(&source));
+        let node = self
+            .steps
+            .get(producer.unwrap_or(0))
+            .map_or(0, |step| step.node);
+        let step = Step {
+            kernel: Box::new(how),
+            inputs: vec![source],
+            outputs: vec![sink],
+            node,
+        };
+        self.steps
+            .insert(producer.map_or(0, |index| index + 1), step);
+        sink
+    }
+
+    pub(crate) fn place(&mut self, id: BufferId, area: AreaId, offset: usize) {
+        self.buffer_mut(id).source = Source::Placed(Place {
+            area,
+            offset,
+            bytes: self.bytes(id),
+        });
+    }
+
+    /// The step that writes `id`.
+    pub(crate) fn producer(&self, id: BufferId) -> Option<&Step> {
+        self.steps.iter().rfind(|step| step.outputs.contains(&id))
+    }
+
+    /// The elements of `id` that belong to each row of a micro-batch, if its first axis runs over
+    /// them. Kernels that mix rows use it to leave out those past [`Context::rows`].
+    pub(crate) fn row_len(&self, id: BufferId) -> Option<usize> {
+        let buffer = self.buffer(id);
+        let over_rows = buffer
+            .shape
+            .first()
+            .is_some_and(|size| size.is_multiple_of(self.batch_size));
+        (buffer.from_input && over_rows).then(|| self.len(id) / self.batch_size)
+    }
+
+    /// Makes `target`, a permutation of `source`, the home of the variable in `source`, if that
+    /// holds one that no step has read.
+    pub(crate) fn move_variable(
+        &mut self,
+        source: BufferId,
+        target: BufferId,
+        by: &[usize],
+    ) -> bool {
+        let Source::Variable { index, order } = &self.buffer(source).source else {
+            return false;
+        };
+        let moved = Source::Variable {
+            index: *index,
+            order: crate::kernels::copy::reorder(order, by),
+        };
+        let unread = !self.steps.iter().any(|step| step.inputs.contains(&source));
+        if unread {
+            self.buffer_mut(target).fixed = self.buffer(source).fixed;
+            self.buffer_mut(target).source = moved;
+            self.buffer_mut(source).source = Source::Computed;
+        }
+        unread
+    }
+
+    /// Each variable's index, home and order of axes.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (usize, BufferId, &[usize])> {
+        self.buffers
+            .iter()
+            .enumerate()
+            .filter_map(|(id, buffer)| match &buffer.source {
+                Source::Variable { index, order } => Some((*index, BufferId(id), &order[..])),
+                _ => None,
+            })
+    }
+}
+
+impl Step {
+    pub(crate) fn kernel_as<K: Kernel>(&self) -> Option<&K> {
+        (&*self.kernel as &dyn std::any::Any).downcast_ref()
+    }
+
+    fn kernel_as_mut<K: Kernel>(&mut self) -> Option<&mut K> {
+        (&mut *self.kernel as &mut dyn std::any::Any).downcast_mut()
+    }
+}

@@ -1,0 +1,151 @@
+//! Rewrites that make a program cheaper and leave its bits alone.
+
+use super::{BufferId, Program, Source, Step};
+use crate::kernels::copy::{Collect, Reshape};
+use crate::kernels::elementwise::{Add, Map, MapGradient, Mul, Relu, Zip};
+use crate::kernels::isa::Isa;
+use crate::kernels::product::{Action, Finish, Product};
+use crate::kernels::walk::Walk;
+use crate::tensor::Lane;
+use std::collections::{HashMap, HashSet};
+
+impl Program {
+    /// Drops the steps that lead to nothing that the session reads.
+    pub(crate) fn remove_dead_steps(&mut self) {
+        let mut read = HashSet::new();
+        let mut kept = Vec::new();
+        for step in std::mem::take(&mut self.steps).into_iter().rev() {
+            let matters = |id: &BufferId| {
+                read.contains(id) || matches!(self.buffer(*id).source, Source::External)
+            };
+            if step.outputs.iter().any(matters) {
+                read.extend(step.inputs.iter().copied());
+                kept.push(step);
+            }
+        }
+        kept.reverse();
+        self.steps = kept;
+    }
+
+    /// Lets the readers of each reshape read its input. Buffers' shapes mean nothing afterwards.
+    pub(crate) fn remove_reshapes(&mut self) {
+        let mut origins = HashMap::new();
+        self.steps.retain_mut(|step| {
+            for input in &mut step.inputs {
+                *input = *origins.get(input).unwrap_or(input);
+            }
+            let is_reshape = step.kernel_as::<Reshape>().is_some();
+            if is_reshape {
+                origins.insert(step.outputs[0], step.inputs[0]);
+            }
+            !is_reshape
+        });
+    }
+
+    fn reader_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.buffers.len()];
+        self.steps
+            .iter()
+            .flat_map(|step| &step.inputs)
+            .for_each(|input| counts[input.0] += 1);
+        counts
+    }
+
+    /// Has each step write straight into the place that its output would only be copied to.
+    pub(crate) fn remove_copies(&mut self) {
+        let readers = self.reader_counts();
+        let buffers = &mut self.buffers;
+        self.steps.retain(|step| {
+            if step.kernel_as() != Some(&Collect::Latest) {
+                return true;
+            }
+            let (from, to) = (step.inputs[0].0, step.outputs[0].0);
+            let movable = readers[from] == 1
+                && !buffers[from].fixed
+                && matches!(buffers[from].source, Source::Computed);
+            if movable {
+                buffers[from].source = buffers[to].source.clone();
+            }
+            !movable
+        });
+    }
+
+    /// Merges biases, scales, residual sums and ReLUs into the products that they follow.
+    pub(crate) fn fuse(&mut self, same_stage: impl Fn(usize, usize) -> bool) {
+        let readers = self.reader_counts();
+        let mut steps: Vec<Option<Step>> = Vec::new();
+        let mut products: HashMap<BufferId, usize> = HashMap::new();
+        for mut step in std::mem::take(&mut self.steps) {
+            // Of two products that meet in a sum, the later one takes it and need not move far.
+            let candidates = step.inputs.iter().enumerate().filter_map(|(side, input)| {
+                let earlier = *products.get(input).filter(|_| readers[input.0] == 1)?;
+                let product = steps[earlier]
+                    .as_ref()
+                    .filter(|product| same_stage(product.node, step.node))?;
+                Some((earlier, side, self.finish_for(&step, side, product)?))
+            });
+            if let Some((earlier, side, finish)) = candidates.max_by_key(|candidate| candidate.0) {
+                let mut merged = steps[earlier].take().expect("seen above");
+                merged
+                    .kernel_as_mut::<Product>()
+                    .expect("seen above")
+                    .finish_with(finish);
+                merged.inputs.extend(step.inputs.get(1 - side));
+                merged.outputs = step.outputs;
+                step = merged;
+            }
+            if step.kernel_as::<Product>().is_some() {
+                products.insert(step.outputs[0], steps.len());
+            }
+            steps.push(Some(step));
+        }
+        self.steps = steps.into_iter().flatten().collect();
+    }
+
+    /// How `product`, which writes input `side` of `step`, could do that step's work.
+    fn finish_for(&self, step: &Step, side: usize, product: &Step) -> Option<Finish> {
+        let finish = |action, repeated| Finish {
+            action,
+            input: product.inputs.len(),
+            repeated,
+        };
+        if self.buffer(product.outputs[0]).fixed != self.buffer(step.outputs[0]).fixed {
+            return None;
+        }
+        if step.kernel_as::<Map<Relu>>().is_some() {
+            return Some(finish(Action::Relu, false));
+        }
+        if step.kernel_as::<MapGradient<Relu>>().is_some() {
+            return (side == 0).then(|| finish(Action::Gate, false));
+        }
+        let (action, walk): (_, &Walk<2>) = match step.kernel_as::<Zip<Add>>() {
+            Some(add) => (Action::Add, &add.walk),
+            None => (Action::Multiply, &step.kernel_as::<Zip<Mul>>()?.walk),
+        };
+        if walk.is_flat([1, 1]) {
+            return Some(finish(action, false));
+        }
+        let mut row_strides = [0; 2];
+        row_strides[side] = walk.run_len() as isize;
+        let by_rows = walk.steps() == [1, 1] && walk.is_rows(row_strides) && walk.run_len() > 0;
+        (by_rows && product.kernel_as::<Product>()?.has_rows_of(walk.run_len()))
+            .then(|| finish(action, true))
+    }
+
+    /// Packs the right operand of a product in a step of its own, where that saves work.
+    pub(crate) fn pack_operands(&mut self, isa: Isa) {
+        for mut step in std::mem::take(&mut self.steps) {
+            let fixed = step
+                .inputs
+                .get(1)
+                .is_some_and(|&right| self.buffer(right).fixed);
+            let product = step.kernel_as_mut::<Product>();
+            if let Some(pack) = product.and_then(|product| product.split_off_packing(isa, fixed)) {
+                self.node = step.node;
+                let shape = pack.shape();
+                step.inputs[1] = self.emit(pack, &[step.inputs[1]], Lane::Float, &shape);
+            }
+            self.steps.push(step);
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Sessions: a graph prepared for the replicas of one instance.
+
+mod agreement;
+mod engine;
+mod lowering;
+mod options;
+mod pipeline;
+mod plan;
+mod split;
+mod state;
+mod training;
+mod update;
+mod variables;
+
+pub use options::{Anchor, AnchorKind, DataFlow, GradientReduction, SessionOptions};
+pub use plan::Plan;
+pub use training::{Training, TrainingSession};
+
+use crate::error::{Result, ensure, invalid};
+use crate::graph::{Graph, TensorId};
+use crate::link::Link;
+use crate::tensor::{Stored, Tensor};
+use engine::{Engine, Input, Port};
+use std::collections::BTreeMap;
+
+/// Tensors by name: a model's weights, or a session's whole state.
+pub type NamedTensors = BTreeMap<String, Tensor>;
+
+/// A graph prepared for this instance's replicas. A run allocates nothing.
+///
+/// Inputs hold a whole run, as `[batches per step, accumulation, local replicas]` and then the
+/// tensor's own shape; the leading axes of length 1 are dropped. They keep their values from one
+/// run to the next.
+pub struct Session<Mode> {
+    engine: Engine,
+    mode: Mode,
+}
+
+/// The mode of an [`InferenceSession`].
+#[non_exhaustive]
+pub struct Inference;
+
+/// A session that only computes forwards.
+pub type InferenceSession = Session<Inference>;
+
+impl InferenceSession {
+    /// Prepares `graph`. Every instance that `link` reaches must do the same.
+    pub fn new(
+        graph: &Graph,
+        flow: DataFlow,
+        options: SessionOptions,
+        link: impl Link + 'static,
+    ) -> Result<Self> {
+        Ok(Self {
+            engine: Engine::new(graph, flow, options, None, Box::new(link))?,
+            mode: Inference,
+        })
+    }
+
+    /// Computes every micro-batch of the inputs. No other instance takes part.
+    pub fn run(&mut self) -> Result<()> {
+        self.engine.begin_run()?;
+        (0..self.engine.flow.batches_per_step).try_for_each(|batch| self.engine.compute(batch, 1.0))
+    }
+}
+
+impl<Mode> Session<Mode> {
+    /// The graph that was prepared. Its variables hold their initial values.
+    pub fn graph(&self) -> &Graph {
+        &self.engine.graph
+    }
+
+    /// How the graph is split over the stages.
+    pub fn plan(&self) -> &Plan {
+        &self.engine.plan
+    }
+
+    /// Copies an input in.
+    pub fn set_input(&mut self, input: TensorId, value: impl Into<Tensor>) -> Result<()> {
+        let (
+            value,
+            Engine {
+                graph,
+                inputs,
+                memory,
+                ..
+            },
+        ) = (value.into(), &mut self.engine);
+        let (
+            Input {
+                port, is_missing, ..
+            },
+            name,
+        ) = find_input(graph, inputs, input)?;
+        ensure!(
+            value.dtype() == port.dtype && value.shape() == port.shape,
+            "input `{name}` must be {}{:?}, not {}{:?}",
+            port.dtype,
+            port.shape,
+            value.dtype(),
+            value.shape()
+        );
+        memory
+            .area_mut::<u8>(port.area)
+            .copy_from_slice(value.to_words().bytes());
+        *is_missing = false;
+        Ok(())
+    }
+
+    /// An input's elements in row-major order, to fill in place.
+    pub fn input_mut<T: Stored>(&mut self, input: TensorId) -> Result<&mut [T]> {
+        let Engine {
+            graph,
+            inputs,
+            memory,
+            ..
+        } = &mut self.engine;
+        let (
+            Input {
+                port, is_missing, ..
+            },
+            name,
+        ) = find_input(graph, inputs, input)?;
+        check_stored::<T>(port, name)?;
+        *is_missing = false;
+        Ok(memory.area_mut(port.area))
+    }
+
+    /// Says how many rows of each micro-batch are real, for the runs that follow.
+    ///
+    /// `rows` covers the whole job, as `[batches per step, accumulation, replicas]`. Losses and
+    /// batch statistics leave the other rows out; fill them with finite values, such as zeros.
+    pub fn set_rows(&mut self, rows: &[usize]) -> Result<()> {
+        let (count, most) = (self.engine.rows.len(), self.engine.batch_size);
+        ensure!(
+            rows.len() == count,
+            "a run has {count} micro-batches in the whole job, not {}",
+            rows.len()
+        );
+        ensure!(
+            rows.iter().all(|&real| real <= most),
+            "a micro-batch has at most {most} rows"
+        );
+        self.engine.rows.copy_from_slice(rows);
+        Ok(())
+    }
+
+    /// A copy of what the last run handed back.
+    pub fn anchor(&self, anchor: impl Into<Anchor>) -> Result<Tensor> {
+        let port = self.port(anchor.into())?;
+        Ok(Tensor::from_words(
+            port.dtype,
+            &port.shape,
+            self.engine.memory.area(port.area),
+        ))
+    }
+
+    /// The elements of an anchor in row-major order, without a copy.
+    pub fn anchor_slice<T: Stored>(&self, anchor: impl Into<Anchor>) -> Result<&[T]> {
+        let anchor = anchor.into();
+        let port = self.port(anchor)?;
+        check_stored::<T>(port, &self.engine.graph.info(anchor.tensor())?.name)?;
+        Ok(self.engine.memory.area(port.area))
+    }
+
+    fn port(&self, anchor: Anchor) -> Result<&Port> {
+        match self
+            .engine
+            .anchors
+            .iter()
+            .find(|(known, _)| *known == anchor)
+        {
+            Some((_, port)) => Ok(port),
+            None => Err(invalid!(
+                "{} is not anchored; add it to the data flow",
+                anchor.describe(&self.engine.graph)?
+            )),
+        }
+    }
+
+    /// Every variable, with a leading axis where its settings give several copies.
+    ///
+    /// If any variable is grouped or read back for all replicas, every instance must call this.
+    pub fn weights(&mut self) -> Result<NamedTensors> {
+        let Engine {
+            variables,
+            memory,
+            peers,
+            ..
+        } = &mut self.engine;
+        let read = variables.list.iter().map(|variable| {
+            Ok((
+                variable.name.clone(),
+                variables.read(variable, variable.retrieval, memory, peers)?,
+            ))
+        });
+        read.collect()
+    }
+
+    /// Replaces the named variables, each with one value for each group. An error changes nothing.
+    pub fn set_weights(&mut self, weights: &NamedTensors) -> Result<()> {
+        let Engine {
+            variables,
+            memory,
+            weights_changed,
+            ..
+        } = &mut self.engine;
+        let checked = weights.iter().map(|(name, value)| {
+            let found = variables
+                .list
+                .iter()
+                .find(|variable| variable.name == *name);
+            let variable = found.ok_or_else(|| invalid!("the graph has no variable `{name}`"))?;
+            Ok((variable, variables.checked(variable, name, value)?))
+        });
+        for (variable, elements) in checked.collect::<Result<Vec<_>>>()? {
+            variables.write(variable, &elements, memory);
+        }
+        *weights_changed = true;
+        Ok(())
+    }
+}
+
+fn find_input<'a>(
+    graph: &'a Graph,
+    inputs: &'a mut [Input],
+    id: TensorId,
+) -> Result<(&'a mut Input, &'a str)> {
+    let name = &graph.info(id)?.name;
+    let input = inputs.iter_mut().find(|input| input.id == id);
+    Ok((
+        input.ok_or_else(|| invalid!("`{name}` is not an input"))?,
+        name,
+    ))
+}
+
+fn check_stored<T: Stored>(port: &Port, name: &str) -> Result<()> {
+    ensure!(
+        T::DTYPE.lane() == port.dtype.lane(),
+        "`{name}` holds {}, which is not stored as {}",
+        port.dtype,
+        T::DTYPE
+    );
+    Ok(())
+}

@@ -1,0 +1,420 @@
+//! One update of the weights: sum the gradients, update the owned slices, gather the result.
+//!
+//! Each replica updates the slice of every variable whose sum ends at it, and keeps optimizer
+//! state for that slice alone. Slices belong to replicas, so the layout changes no bit.
+
+use super::lowering::Change;
+use super::options::{GradientReduction, SessionOptions};
+use super::variables::{Variable, Variables};
+use crate::error::Result;
+use crate::kernels::isa::vectorized;
+use crate::kernels::math::{round_half, round_half_stochastic};
+use crate::kernels::reduce::sum_of_squares;
+use crate::kernels::threads::Pool;
+use crate::link::{Board, Peers, ReplicaSet};
+use crate::optimizer::{LossScaling, Optimizer, Piece, UpdateRule};
+use crate::program::Memory;
+use crate::random::Stream;
+use crate::tensor::DType;
+use std::ops::Range;
+
+/// Elements that go through all passes of an update together, within the L1 cache.
+const BLOCK: usize = 1024;
+/// Elements that a thread takes at a time.
+const TASK: usize = 32 * BLOCK;
+/// The purpose of stochastic rounding's random stream.
+const ROUNDING: u64 = u64::from_le_bytes(*b"rounding");
+/// A dynamic loss scale stays within these, so that it can neither vanish nor overflow.
+const SCALE_LIMITS: (f32, f32) = (1.0 / 16_777_216.0, 16_777_216.0);
+
+/// The slice of one variable that one local replica updates.
+pub(super) struct Share {
+    pub(super) variable: usize,
+    pub(super) replica: usize,
+    pub(super) group: usize,
+    /// Its elements within the variable.
+    pub(super) slice: Range<usize>,
+    pub(super) state: [Vec<f32>; 2],
+    set: ReplicaSet,
+    weights_at: usize,
+    gradients_at: usize,
+    /// The real rows of the group's batch, in micro-batches.
+    weight: f32,
+    /// What the summed gradient is multiplied by.
+    scale: f32,
+}
+
+impl Share {
+    fn piece<'a>(&'a mut self, variables: &Variables, memory: &'a mut Memory) -> Piece<'a> {
+        let (bucket, len) = (
+            &variables.buckets[variables.list[self.variable].bucket],
+            self.slice.len(),
+        );
+        let [weights, gradients] = memory.areas_mut([bucket.weights, bucket.gradients]);
+        Piece {
+            start: self.slice.start,
+            weights: &mut weights[self.weights_at..][..len],
+            gradients: &mut gradients[self.gradients_at..][..len],
+            state: self.state.each_mut().map(Vec::as_mut_slice),
+        }
+    }
+}
+
+/// What an update works on.
+pub(super) struct Batch<'a> {
+    pub(super) variables: &'a Variables,
+    pub(super) memory: &'a mut Memory,
+    pub(super) peers: &'a mut Peers,
+    pub(super) pool: &'a Pool,
+    pub(super) options: &'a SessionOptions,
+    pub(super) step: u64,
+    /// The real rows of each micro-batch: `[accumulation, replicas]`.
+    pub(super) rows: &'a [usize],
+    pub(super) batch_size: usize,
+}
+
+impl Batch<'_> {
+    /// The real rows of `set`, in micro-batches.
+    fn weight(&self, set: ReplicaSet) -> f32 {
+        let rows = self
+            .rows
+            .chunks(self.peers.total)
+            .flat_map(|rows| set.members().map(|replica| rows[replica]));
+        rows.sum::<usize>() as f32 / self.batch_size as f32
+    }
+}
+
+pub(super) struct Updater {
+    pub(super) optimizer: Optimizer,
+    pub(super) learning_rate: f32,
+    pub(super) shares: Vec<Share>,
+    /// The updates made; a skipped step is none.
+    pub(super) updates: u64,
+    pub(super) loss_scale: f32,
+    pub(super) steps_since_overflow: u64,
+    /// Two sums of squares for each variable, from each replica's slice.
+    norms: Board,
+}
+
+impl Updater {
+    pub(super) fn new(optimizer: Optimizer, variables: &Variables, replicas: usize) -> Self {
+        let mut shares = Vec::new();
+        for (index, variable) in variables.list.iter().enumerate() {
+            let arrays = match variable.change {
+                Some(Change::Trained(rule)) => rule.state_names().len(),
+                Some(Change::Averaged(_)) => 0,
+                None => continue,
+            };
+            let bucket = &variables.buckets[variable.bucket];
+            for (weight_row, group) in bucket.groups.iter().enumerate() {
+                for (gradient_row, &replica) in (group.first_row..).zip(&group.members) {
+                    let slice = group
+                        .set
+                        .slice(group.set.slice_owned_by(replica), variable.range.len());
+                    let start = variable.range.start + slice.start;
+                    shares.push(Share {
+                        variable: index,
+                        replica,
+                        group: group.index,
+                        state: [0, 1]
+                            .map(|array| vec![0.0; if array < arrays { slice.len() } else { 0 }]),
+                        slice,
+                        set: group.set,
+                        weights_at: weight_row * bucket.weights_len + start,
+                        gradients_at: gradient_row * bucket.gradients_len + start,
+                        weight: 0.0,
+                        scale: 0.0,
+                    });
+                }
+            }
+        }
+        Self {
+            learning_rate: optimizer.learning_rate(),
+            loss_scale: optimizer.loss_scaling.initial(),
+            optimizer,
+            shares,
+            updates: 0,
+            steps_since_overflow: 0,
+            norms: Board::new(replicas, 2 * variables.list.len()),
+        }
+    }
+
+    /// Updates the weights from the gradients of every replica, and returns the batch's mean loss.
+    pub(super) fn update(&mut self, batch: &mut Batch) -> Result<f32> {
+        let buckets = batch
+            .variables
+            .buckets
+            .iter()
+            .filter(|bucket| !bucket.segments.is_empty());
+        for bucket in buckets.clone() {
+            for group in &bucket.groups {
+                let rows = &mut batch.memory.area_mut(bucket.gradients)
+                    [group.first_row * bucket.gradients_len..];
+                let rows = &mut rows[..group.members.len() * bucket.gradients_len];
+                batch
+                    .peers
+                    .reduce_scatter(group.set, rows, &bucket.segments)?;
+            }
+        }
+        publish_loss(batch);
+        let overflowed = self.scale_gradients(batch)?;
+        if !overflowed {
+            self.updates += 1;
+            self.move_weights(batch)?;
+        }
+        self.adapt_loss_scale(overflowed);
+        for bucket in buckets {
+            for (row, group) in bucket.groups.iter().enumerate() {
+                let weights =
+                    &mut batch.memory.area_mut(bucket.weights)[row * bucket.weights_len..];
+                batch.peers.all_gather(
+                    group.set,
+                    &mut weights[..bucket.gradients_len],
+                    &bucket.segments,
+                )?;
+            }
+        }
+        Ok(batch.memory.area(batch.variables.buckets[0].weights)[0])
+    }
+
+    /// Sets each share's scale, and returns whether a scaled loss overflowed anywhere.
+    fn scale_gradients(&mut self, batch: &mut Batch) -> Result<bool> {
+        let mut known = None;
+        for share in &mut self.shares {
+            let weight = known
+                .filter(|&(set, _)| set == share.set)
+                .map_or_else(|| batch.weight(share.set), |(_, weight)| weight);
+            known = Some((share.set, weight));
+            let is_mean = batch.options.reduction == GradientReduction::Mean && weight > 0.0;
+            (share.weight, share.scale) = (
+                weight,
+                1.0 / (self.loss_scale * if is_mean { weight } else { 1.0 }),
+            );
+        }
+        let is_scaled = self.optimizer.loss_scaling != LossScaling::Off;
+        if !is_scaled && self.optimizer.clip_norm.is_none() {
+            return Ok(false);
+        }
+        let variables = batch.variables;
+        for share in self
+            .shares
+            .iter_mut()
+            .filter(|share| rule_of(&variables.list[share.variable]).is_some())
+        {
+            let gradients = share.piece(variables, batch.memory).gradients;
+            let squares = vectorized!(batch.options.isa, sum_of_squares(gradients));
+            self.norms.entry_mut(share.replica)[2 * share.variable] =
+                squares * share.scale * share.scale;
+        }
+        batch.peers.share(&mut self.norms)?;
+        let mut squares = 0.0;
+        for (index, variable) in variables.list.iter().enumerate() {
+            let grouping = variables.buckets[variable.bucket].grouping;
+            squares += (0..grouping.count())
+                .map(|group| total(&self.norms, grouping.set(group), 2 * index))
+                .sum::<f64>();
+        }
+        if let Some(max_norm) = self.optimizer.clip_norm {
+            let shrink = (f64::from(max_norm) / (squares.sqrt() + 1e-6)).clamp(0.0, 1.0) as f32;
+            self.shares
+                .iter_mut()
+                .for_each(|share| share.scale *= shrink);
+        }
+        Ok(is_scaled && !squares.is_finite())
+    }
+
+    fn move_weights(&mut self, batch: &mut Batch) -> Result<()> {
+        let (variables, isa, update) = (batch.variables, batch.options.isa, self.updates);
+        // LAMB needs the norm of a whole direction before it takes any of it.
+        let mut needs_norms = false;
+        for share in &mut self.shares {
+            let Some(rule) =
+                rule_of(&variables.list[share.variable]).filter(|rule| rule.norm_cap().is_some())
+            else {
+                continue;
+            };
+            let scale = share.scale;
+            in_blocks(batch.pool, share.piece(variables, batch.memory), |block| {
+                vectorized!(isa, rule.direct(block, scale, update))
+            });
+            let Piece {
+                weights, gradients, ..
+            } = share.piece(variables, batch.memory);
+            let squares = vectorized!(isa, [sum_of_squares(weights), sum_of_squares(gradients)]);
+            self.norms.entry_mut(share.replica)[2 * share.variable..][..2]
+                .copy_from_slice(&squares);
+            needs_norms = true;
+        }
+        if needs_norms {
+            batch.peers.share(&mut self.norms)?;
+        }
+
+        for share in &mut self.shares {
+            let variable = &variables.list[share.variable];
+            let Some(rule) = rule_of(variable) else {
+                average(variable, share.weight, share.piece(variables, batch.memory));
+                continue;
+            };
+            let mut rate = scheduled(
+                rule.learning_rate(),
+                self.optimizer.learning_rate(),
+                self.learning_rate,
+            );
+            if let Some(cap) = rule.norm_cap() {
+                let [weights, direction] = [0, 1].map(|column| {
+                    total(&self.norms, share.set, 2 * share.variable + column).sqrt() as f32
+                });
+                rate *= if weights == 0.0 || direction == 0.0 || cap == 0.0 {
+                    1.0
+                } else {
+                    weights.min(cap) / direction
+                };
+            }
+            let rounding = match variable.dtype {
+                DType::F16 if batch.options.stochastic_rounding => {
+                    let coordinates = [
+                        batch.options.seed,
+                        ROUNDING,
+                        batch.step,
+                        share.group as u64,
+                        share.variable as u64,
+                    ];
+                    Rounding::Stochastic(Stream::new(&coordinates))
+                }
+                DType::F16 => Rounding::Nearest,
+                _ => Rounding::None,
+            };
+            let scale = share.scale;
+            in_blocks(batch.pool, share.piece(variables, batch.memory), |block| {
+                vectorized!(isa, {
+                    if rule.norm_cap().is_none() {
+                        rule.direct(block, scale, update);
+                    }
+                    rounding.descend(block, rate);
+                    rule.conclude(block);
+                });
+            });
+        }
+        Ok(())
+    }
+
+    fn adapt_loss_scale(&mut self, overflowed: bool) {
+        let LossScaling::Dynamic {
+            growth_interval, ..
+        } = self.optimizer.loss_scaling
+        else {
+            return;
+        };
+        self.steps_since_overflow = if overflowed {
+            0
+        } else {
+            self.steps_since_overflow + 1
+        };
+        if overflowed && self.loss_scale > SCALE_LIMITS.0 {
+            self.loss_scale /= 2.0;
+        } else if !overflowed
+            && self.steps_since_overflow.is_multiple_of(growth_interval)
+            && self.loss_scale < SCALE_LIMITS.1
+        {
+            self.loss_scale *= 2.0;
+        }
+    }
+}
+
+pub(super) fn rule_of(variable: &Variable) -> Option<UpdateRule> {
+    if let Some(Change::Trained(rule)) = variable.change {
+        Some(rule)
+    } else {
+        None
+    }
+}
+
+/// A variable's own rate keeps its proportion to the optimizer's as that follows a schedule.
+fn scheduled(own: f32, initial: f32, current: f32) -> f32 {
+    match () {
+        () if own == initial => current,
+        () if initial == 0.0 => own,
+        () => own * (current / initial),
+    }
+}
+
+/// The sum of one column of `norms` over the slices of `set`, in slice order.
+fn total(norms: &Board, set: ReplicaSet, column: usize) -> f64 {
+    (0..set.size)
+        .map(|slice| f64::from(norms.entry(set.owner_of(slice))[column]))
+        .sum()
+}
+
+/// Puts the mean loss among the weights, with which it reaches every instance.
+fn publish_loss(batch: &mut Batch) {
+    let (bucket, everyone) = (
+        &batch.variables.buckets[0],
+        ReplicaSet::all(batch.peers.total),
+    );
+    // A segment of one element has it in its last slice.
+    let owner = everyone.owner_of(everyone.size - 1);
+    if batch.peers.local.contains(&owner) {
+        let weight = batch.weight(everyone);
+        let [weights, gradients] = batch
+            .memory
+            .areas_mut::<f32, 2>([bucket.weights, bucket.gradients]);
+        let sum = gradients[(owner - batch.peers.local.start) * bucket.gradients_len];
+        weights[0] = if weight > 0.0 { sum / weight } else { 0.0 };
+    }
+}
+
+fn in_blocks(pool: &Pool, piece: Piece, work: impl Fn(&mut Piece) + Sync) {
+    pool.for_each(piece.chunks(TASK), |task, _| {
+        task.chunks(BLOCK).for_each(|mut block| work(&mut block))
+    });
+}
+
+/// Moves a running average towards this batch's mean, if the batch had any rows.
+fn average(variable: &Variable, weight: f32, piece: Piece) {
+    let Some(Change::Averaged(momentum)) = variable.change.filter(|_| weight > 0.0) else {
+        return;
+    };
+    for (average, sum) in piece.weights.iter_mut().zip(piece.gradients) {
+        let moved = momentum * *average + (1.0 - momentum) * (*sum / weight);
+        *average = if variable.dtype == DType::F16 {
+            round_half(moved)
+        } else {
+            moved
+        };
+    }
+}
+
+/// How a new weight is brought to its variable's type.
+#[derive(Clone, Copy)]
+enum Rounding {
+    None,
+    Nearest,
+    Stochastic(Stream),
+}
+
+impl Rounding {
+    /// Steps against the direction that `piece` holds in place of its gradients.
+    #[inline(always)]
+    fn descend(self, piece: &mut Piece, rate: f32) {
+        let elements = piece.weights.iter_mut().zip(&*piece.gradients);
+        match self {
+            Self::None => {
+                for (weight, direction) in elements {
+                    *weight -= rate * direction;
+                }
+            }
+            Self::Nearest => {
+                for (weight, direction) in elements {
+                    *weight = round_half(*weight - rate * direction);
+                }
+            }
+            Self::Stochastic(stream) => {
+                for (index, (weight, direction)) in elements.enumerate() {
+                    let exact = f64::from(*weight) - f64::from(rate * direction);
+                    *weight =
+                        round_half_stochastic(exact, stream.bits((piece.start + index) as u32));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! The runtime through its public API.
+
+mod convolution;
+mod gradients;
+mod products;
+mod support;
