@@ -3,12 +3,15 @@
 mod console;
 pub mod data;
 mod instance;
+mod link;
 mod options;
 mod train;
 
 use std::process::ExitCode;
 
 use instance::Instance;
+
+pub use link::JobLink;
 
 /// A built-in job and its options.
 #[derive(Clone, Debug, clap::Subcommand)]
