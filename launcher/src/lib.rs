@@ -1,1 +1,109 @@
 //! Places, starts and supervises the instances of a job.
+//!
+//! ```text
+//! launcher ── agent (this host) ── instance, instance, …
+//!          └─ ssh ── guard ── agent (another host) ── instance, …
+//! ```
+//!
+//! The launcher decides, and holds the rendezvous. Agents are the same binary, run again: its
+//! `main` must begin with [`serve_if_agent`]. A launcher takes over its process's signals and
+//! children, so it must be started on the main thread, before any other.
+
+#![deny(missing_docs)]
+
+mod agent;
+mod config;
+mod hosts;
+mod layout;
+mod link;
+mod nodes;
+mod options;
+mod output;
+mod program;
+mod protocol;
+mod scheduled;
+mod secret;
+mod silence;
+mod supervisor;
+mod sys;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+pub use config::BadOptions;
+pub use options::Options;
+pub use program::Program;
+
+use agent::Place;
+use config::Config;
+
+const LOCAL_AGENT_FLAG: &str = "--internal-local-agent";
+const REMOTE_AGENT_FLAG: &str = "--internal-agent";
+const GUARD_FLAG: &str = "--internal-guard";
+
+/// Serves a launcher, if one started this process to do so.
+pub fn serve_if_agent() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os()
+        .skip(1)
+        .map(|argument| argument.into_string().ok());
+    let (flag, name) = (arguments.next()??, arguments.next()??);
+    let served = match flag.as_str() {
+        LOCAL_AGENT_FLAG => block_on(agent::serve(&name, Place::Local)),
+        REMOTE_AGENT_FLAG => block_on(agent::serve(&name, Place::Remote)),
+        GUARD_FLAG => agent::guard::watch(&name),
+        _ => return None,
+    };
+    Some(exit_code(served.map(|()| 0)))
+}
+
+/// A job whose options have been checked.
+pub struct Launch(Config);
+
+impl Launch {
+    /// Checks the options against each other, and reads the host file.
+    pub fn new(options: Options, program: Program) -> Result<Self, BadOptions> {
+        Config::resolve(options, program).map(Self)
+    }
+
+    /// The layout, as instance 0 will see it.
+    pub fn topology(&self) -> popdist::Topology {
+        self.0.topology()
+    }
+
+    /// Runs the job to its end, and returns the status to exit with.
+    pub fn run(self) -> ExitCode {
+        let config = self.0;
+        print_without_effect(&config.without_effect);
+        if config.options.dry_run {
+            let _ = io::stdout().write_all(config.table(&config.layout).as_bytes());
+            return ExitCode::SUCCESS;
+        }
+        exit_code(match config.node_rank {
+            None | Some(0) => block_on(supervisor::run(config)),
+            Some(rank) => block_on(nodes::follow(config, rank)),
+        })
+    }
+}
+
+fn print_without_effect(names: &[String]) {
+    for name in names {
+        let _ = writeln!(io::stderr(), "poprun-rs: {name} has no effect here");
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
+    // A name lookup that is still running must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+fn exit_code(status: io::Result<u8>) -> ExitCode {
+    ExitCode::from(status.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "error: {error}");
+        1
+    }))
+}

@@ -1,0 +1,115 @@
+//! The command and the environment of one instance.
+
+use std::process::Command;
+
+use super::Host;
+use crate::program::Program;
+use crate::protocol::Start;
+use crate::sys::{cpus, network};
+
+const SCRATCH: &str = "POPRUN_SCRATCH";
+/// Those that an enclosing job may have left, which would mislead this job's instances.
+const NOT_INHERITED: [&str; 2] = [SCRATCH, "TORCHELASTIC_USE_AGENT_STORE"];
+
+/// What the instances of a host have in common, worked out once for each start.
+pub(super) struct Commands<'a> {
+    host: &'a Host,
+    start: &'a Start,
+    threads: u32,
+    /// Variables that the user's own settings override.
+    defaults: Vec<(&'static str, String)>,
+}
+
+impl<'a> Commands<'a> {
+    pub fn new(host: &'a Host, start: &'a Start) -> Self {
+        let threads = host
+            .setup
+            .threads
+            .unwrap_or_else(|| cpus::threads_each(start.job.layout.per_host[start.host]));
+        let mut defaults = vec![
+            ("OMP_NUM_THREADS", threads.to_string()),
+            ("PYTHONUNBUFFERED", "1".into()),
+        ];
+        // Gloo would otherwise advertise whatever the host's own name resolves to.
+        defaults.extend(
+            start
+                .address
+                .and_then(network::interface_with)
+                .map(|name| ("GLOO_SOCKET_IFNAME", name)),
+        );
+        defaults.retain(|(name, _)| std::env::var_os(name).is_none());
+        Self {
+            host,
+            start,
+            threads,
+            defaults,
+        }
+    }
+
+    pub fn of(&self, instance: u32) -> Command {
+        let setup = &self.host.setup;
+        let (program, arguments) = match &setup.program {
+            Program::External(words) => (words[0].as_os_str(), &words[1..]),
+            Program::BuiltIn(arguments) => (self.host.binary.as_os_str(), &arguments[..]),
+        };
+        let mut command = Command::new(program);
+        command.args(arguments).envs(self.defaults.iter().cloned());
+        let exports = setup
+            .exports
+            .iter()
+            .filter(|export| export.only_instance.is_none_or(|only| only == instance));
+        command.envs(exports.map(|export| (&export.name, &export.value)));
+        for name in NOT_INHERITED {
+            command.env_remove(name);
+        }
+        if self.start.job.max_restarts > 0 {
+            command.env(SCRATCH, &self.host.scratch);
+        }
+        let mut settings = self.start.job.settings_of(instance, &setup.job_secret);
+        settings.rendezvous = Some(self.start.rendezvous.to_string());
+        command
+            .envs(settings.variables())
+            .envs(self.variables(instance));
+        command
+    }
+
+    fn variables(&self, instance: u32) -> impl Iterator<Item = (&'static str, String)> {
+        let Start {
+            job,
+            host,
+            master_host,
+            master_port,
+            ..
+        } = self.start;
+        let layout = &job.layout;
+        let numbers = [
+            ("POPRUN_THREADS", self.threads),
+            ("POPDIST_RESTART_COUNT", job.restart_count),
+            ("RANK", instance),
+            ("ROLE_RANK", instance),
+            ("LOCAL_RANK", layout.local_index(instance)),
+            ("WORLD_SIZE", layout.instances()),
+            ("ROLE_WORLD_SIZE", layout.instances()),
+            ("LOCAL_WORLD_SIZE", layout.per_host[*host]),
+            (
+                "GROUP_RANK",
+                layout
+                    .hosts_in_use()
+                    .take_while(|other| other < host)
+                    .count() as u32,
+            ),
+            ("GROUP_WORLD_SIZE", layout.hosts_in_use().count() as u32),
+            ("MASTER_PORT", u32::from(*master_port)),
+            ("TORCHELASTIC_RESTART_COUNT", job.restart_count),
+            ("TORCHELASTIC_MAX_RESTARTS", job.max_restarts),
+        ];
+        let texts = [
+            ("MASTER_ADDR", master_host.clone()),
+            ("TORCHELASTIC_RUN_ID", job.id.clone()),
+        ];
+        numbers
+            .into_iter()
+            .map(|(name, number)| (name, number.to_string()))
+            .chain(texts)
+    }
+}

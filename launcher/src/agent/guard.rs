@@ -1,0 +1,18 @@
+//! On another host the agent runs below a guard, so that either can be killed and the other
+//! still cleans up. On the launcher's host, the launcher is the guard.
+
+use std::io;
+use std::process::Command;
+
+use super::{CAUGHT, ORPHANED, clean_up};
+use crate::sys::{descendants, signals, spawn};
+
+pub(crate) fn watch(name: &str) -> io::Result<()> {
+    descendants::adopt_orphans()?;
+    signals::block(&CAUGHT)?;
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args([crate::REMOTE_AGENT_FLAG, name]);
+    let waited = spawn::detached(&mut command, Some(ORPHANED), None)?.wait();
+    clean_up(name);
+    waited.map(drop)
+}

@@ -1,0 +1,247 @@
+//! The agent runs the instances of one host for the launcher. When its link closes or goes
+//! silent, for whatever reason, it ends every process below it.
+
+mod environment;
+pub(crate) mod guard;
+mod input;
+mod lines;
+mod pipes;
+mod run;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::signal::Signal;
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::sync::mpsc;
+
+use self::pipes::Uplink;
+use self::run::Run;
+use crate::protocol::{self, FromAgent, Outbox, Ready, Setup, ToAgent};
+use crate::silence::{self, Silence};
+use crate::sys::signals::Signals;
+use crate::sys::{descendants, network, ports, spawn};
+
+/// What an agent gets when its guard dies.
+const ORPHANED: Signal = Signal::SIGQUIT;
+
+/// A scheduler sends its signals to every process of a job. The agent leaves them to the
+/// launcher, or it would die before its instances have saved.
+const CAUGHT: [Signal; 7] = [
+    Signal::SIGCHLD,
+    ORPHANED,
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// The link is a socket on standard output, and standard input is the user's.
+    Local,
+    /// The link is standard input and output, as ssh provides them.
+    Remote,
+}
+
+/// Why this host cannot run the job.
+struct Refusal {
+    reason: String,
+    status: u8,
+}
+
+impl From<String> for Refusal {
+    fn from(reason: String) -> Self {
+        Self { reason, status: 1 }
+    }
+}
+
+/// What stays the same from one start of the instances to the next.
+struct Host {
+    setup: Setup,
+    place: Place,
+    /// Read once: the path changes when the file is replaced under a running job.
+    binary: PathBuf,
+    scratch: PathBuf,
+    uplink: Rc<Uplink>,
+}
+
+pub(crate) fn scratch_folder(name: &str) -> PathBuf {
+    let folder = std::env::temp_dir().join(format!("poprun-rs-{name}"));
+    std::path::absolute(&folder).unwrap_or(folder)
+}
+
+/// Makes the folder for this user alone, or finds it as an earlier start left it.
+fn make_scratch(folder: &Path) -> Result<(), String> {
+    let owner = |path: &Path| path.symlink_metadata().ok().map(|file| file.uid());
+    match std::fs::DirBuilder::new().mode(0o700).create(folder) {
+        Err(_) if folder.is_dir() && owner(folder) == owner(Path::new("/proc/self/.")) => Ok(()),
+        made => made.map_err(|error| {
+            format!(
+                "cannot make the scratch folder {}: {error}; set TMPDIR",
+                folder.display()
+            )
+        }),
+    }
+}
+
+/// Ends every descendant, then removes what they kept in the scratch folder.
+fn clean_up(name: &str) {
+    descendants::sweep(|_| false);
+    let _ = std::fs::remove_dir_all(scratch_folder(name));
+}
+
+pub(crate) async fn serve(name: &str, place: Place) -> io::Result<()> {
+    descendants::adopt_orphans()?;
+    spawn::raise_file_limit();
+    let result = serve_link(name, place).await;
+    clean_up(name);
+    result
+}
+
+async fn serve_link(name: &str, place: Place) -> io::Result<()> {
+    let signals = Signals::catch(&CAUGHT)?;
+    let mut writer = Sender::from_owned_fd_unchecked(non_blocking(io::stdout().as_fd())?)?;
+    let reader = Receiver::from_owned_fd_unchecked(match place {
+        Place::Local => non_blocking(io::stdout().as_fd())?,
+        Place::Remote => non_blocking(io::stdin().as_fd())?,
+    })?;
+    protocol::greet(&mut writer).await?;
+    let outbox = Outbox::new(writer);
+    let mut inbox = protocol::inbox(tokio::io::BufReader::new(reader));
+    let Some(ToAgent::Setup(setup)) = inbox.recv().await else {
+        return Ok(());
+    };
+
+    let prepared = prepare(&setup).await;
+    match &prepared {
+        Ok((ready, _reservation)) => outbox.send(FromAgent::Ready(ready.clone())),
+        Err(Refusal { reason, status }) => outbox.send(FromAgent::Refused {
+            reason: reason.clone(),
+            status: *status,
+        }),
+    }
+    let host = Host {
+        setup: *setup,
+        place,
+        binary: std::env::current_exe()?,
+        scratch: scratch_folder(name),
+        uplink: Rc::new(Uplink::new(outbox)),
+    };
+    Agent {
+        host,
+        run: None,
+        launcher: Silence::default(),
+        paused: false,
+    }
+    .serve(inbox, signals)
+    .await;
+    Ok(())
+}
+
+fn non_blocking(descriptor: BorrowedFd) -> io::Result<OwnedFd> {
+    fcntl(descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    descriptor.try_clone_to_owned()
+}
+
+async fn prepare(setup: &Setup) -> Result<(Ready, ports::Reservation), Refusal> {
+    if let Some(folder) = &setup.folder {
+        std::env::set_current_dir(folder).map_err(|error| {
+            format!(
+                "cannot enter the working folder {}: {error}",
+                folder.display()
+            )
+        })?;
+    }
+    let address_in = |subnet| {
+        network::address_in(subnet).ok_or(format!("it has no address in --host-subnet {subnet}"))
+    };
+    let subnet_address = setup.subnet.map(address_in).transpose()?;
+    let route = match &setup.beacon {
+        Some(beacon) => network::find_route(beacon, setup.timeout / 2).await?,
+        None => None,
+    };
+    let reservation = ports::reserve().map_err(|error| error.to_string())?;
+    Ok((
+        Ready {
+            route,
+            subnet_address,
+            free_port: reservation.port,
+        },
+        reservation,
+    ))
+}
+
+struct Agent {
+    host: Host,
+    run: Option<Run>,
+    launcher: Silence,
+    paused: bool,
+}
+
+impl Agent {
+    async fn serve(mut self, mut inbox: mpsc::Receiver<ToAgent>, signals: Signals) {
+        let mut ticker = silence::ticker(self.host.setup.timeout);
+        loop {
+            let deadline = self.run.as_ref().and_then(Run::deadline);
+            tokio::select! {
+                biased;
+                received = signals.next() => match &mut self.run {
+                    _ if received.signal == ORPHANED as i32 => return,
+                    Some(run) if received.signal == libc::SIGCHLD => run.reap(received.from),
+                    _ => {}
+                },
+                () = silence::until(deadline) => {}
+                _ = ticker.tick() => if self.tick_finds_launcher_gone() { return },
+                message = inbox.recv() => match message {
+                    None | Some(ToAgent::Finish { .. }) => return,
+                    Some(message) => self.obey(message).await,
+                },
+            }
+            if self.run.as_mut().is_some_and(Run::wind_down) {
+                self.run = None;
+                self.host.uplink.send(FromAgent::Drained);
+            }
+        }
+    }
+
+    fn tick_finds_launcher_gone(&mut self) -> bool {
+        let timeout = self.host.setup.timeout;
+        self.host.uplink.send(FromAgent::Heartbeat);
+        if self.paused {
+            return false;
+        }
+        if let Some(run) = &mut self.run {
+            run.report_stalls(timeout);
+        }
+        // A local link cannot die without closing.
+        self.host.place == Place::Remote && self.launcher.tick(timeout)
+    }
+
+    async fn obey(&mut self, message: ToAgent) {
+        self.launcher.reset();
+        match (message, &mut self.run) {
+            (ToAgent::Start(start), None) => self.run = Some(Run::start(&self.host, &start).await),
+            (ToAgent::Written(bytes), _) => self.host.uplink.acknowledge(bytes),
+            (ToAgent::Pause, _) => self.set_paused(true),
+            (ToAgent::Resume, _) => self.set_paused(false),
+            (ToAgent::Stop { signal, grace }, Some(run)) => run.stop(signal, grace),
+            (ToAgent::Kill { instance }, Some(run)) => run.kill(instance),
+            (ToAgent::Signal(signal), Some(run)) => run.pass_on(signal),
+            (ToAgent::Input(bytes), Some(run)) => run.give_input(bytes),
+            _ => {}
+        }
+    }
+
+    fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+        if let Some(run) = &self.run {
+            run.signal_everything(if paused { libc::SIGSTOP } else { libc::SIGCONT });
+        }
+    }
+}

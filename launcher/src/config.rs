@@ -1,0 +1,322 @@
+//! The launch options, checked against each other and resolved.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use popdist::{Subnet, Topology, Transport};
+
+use crate::hosts::{self, Host};
+use crate::layout::{self, Layout, counted};
+use crate::options::mpi::MpiArgs;
+use crate::options::{Binding, MAX_INSTANCES, Options, PerNode};
+use crate::output::Tags;
+use crate::program::Program;
+use crate::protocol::Export;
+use crate::sys::cpus;
+
+/// Launch options that cannot be followed. The text names the option and the fix.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadOptions(String);
+
+impl From<String> for BadOptions {
+    fn from(message: String) -> Self {
+        Self(message)
+    }
+}
+
+impl From<&str> for BadOptions {
+    fn from(message: &str) -> Self {
+        Self(message.into())
+    }
+}
+
+pub(crate) struct Config {
+    pub options: Options,
+    pub program: Program,
+    pub hosts: Vec<Host>,
+    /// With `--nnodes`, this supposes that every node runs as many instances as this one.
+    pub layout: Layout,
+    /// Which of several launchers this one is, with `--nnodes`.
+    pub node_rank: Option<usize>,
+    /// The words of `--rsh`, at least one.
+    pub rsh: Vec<String>,
+    pub binding: Binding,
+    pub exports: Vec<Export>,
+    pub tags: Tags,
+    pub log_dir: Option<PathBuf>,
+    /// The options that were accepted and change nothing.
+    pub without_effect: Vec<String>,
+}
+
+impl Config {
+    pub fn resolve(options: Options, program: Program) -> Result<Self, BadOptions> {
+        if matches!(&program, Program::External(words) if words.is_empty()) && !options.dry_run {
+            return Err(
+                "name a program or a job to run, as in: poprun-rs --num-instances 2 train".into(),
+            );
+        }
+        let rsh = shlex::split(&options.rsh).filter(|words| !words.is_empty());
+        let rsh = rsh.ok_or_else(|| format!("--rsh {:?} is not a command", options.rsh))?;
+        let node_rank = node_rank(&options)?;
+        let hosts = hosts(&options, node_rank)?;
+        let layout = layout_for(&options, instances_per_host(&options, &hosts)?)?;
+        let mut mpi = MpiArgs::parse(options.poprun.mpi_global_args.iter().map(String::as_str))?;
+        let exports = exports(&options, &mut mpi, layout.instances())?;
+        let tags = if options.no_tags || program.is_built_in() {
+            Tags::None
+        } else if options.tag_output || mpi.tag_output {
+            Tags::Poprun
+        } else {
+            Tags::Index
+        };
+        Ok(Self {
+            program: program.with_interpreter(&options),
+            binding: options
+                .bind_to
+                .or(mpi.binding)
+                .or(options.poprun.binding())
+                .unwrap_or(Binding::Numa),
+            log_dir: options.log_dir.clone().or(mpi.log_dir),
+            without_effect: without_effect(&options, &hosts, mpi.without_effect),
+            options,
+            hosts,
+            layout,
+            node_rank,
+            rsh,
+            exports,
+            tags,
+        })
+    }
+
+    pub fn is_own_host(&self, host: usize) -> bool {
+        self.node_rank
+            .map_or_else(|| self.hosts[host].is_local(), |rank| rank == host)
+    }
+
+    pub fn subnet(&self) -> Option<Subnet> {
+        self.options.host_subnet.filter(|_| self.hosts.len() > 1)
+    }
+
+    /// `MASTER_ADDR` and `MASTER_PORT`, where they are not the launcher's to pick.
+    pub fn chosen_master(&self) -> (Option<&str>, Option<u16>) {
+        let torchrun = &self.options.torchrun;
+        (
+            torchrun.master_host(),
+            self.node_rank
+                .map(|_| torchrun.meeting_port())
+                .or(torchrun.chosen_port()),
+        )
+    }
+
+    pub fn topology(&self) -> Topology {
+        let ipus = self.options.ipus_per_replica.unwrap_or(1) as usize;
+        self.layout
+            .topology(0)
+            .with_ipus_per_replica(ipus)
+            .expect("the option is at least 1")
+    }
+
+    pub fn table(&self, layout: &Layout) -> String {
+        layout.table(|host| {
+            let by_default = || {
+                self.is_own_host(host)
+                    .then(|| cpus::threads_each(layout.per_host[host]))
+            };
+            let threads = self.options.threads.or_else(by_default);
+            (
+                self.hosts[host].name.clone(),
+                threads.map_or("auto".into(), |count| count.to_string()),
+            )
+        })
+    }
+
+    pub fn shows_table(&self) -> bool {
+        self.options
+            .poprun
+            .print_topology
+            .unwrap_or(self.options.verbose > 0 || self.program.is_built_in())
+    }
+
+    pub fn shows_output_of(&self, instance: u32, layout: &Layout) -> bool {
+        let (indices, local_indices) = (
+            &self.options.only_output_from_instance,
+            &self.options.torchrun.local_ranks_filter,
+        );
+        (indices.is_empty() || indices.contains(&instance))
+            && (local_indices.is_empty() || local_indices.contains(&layout.local_index(instance)))
+    }
+}
+
+fn node_rank(options: &Options) -> Result<Option<usize>, BadOptions> {
+    let nodes = options.torchrun.nnodes;
+    match options.torchrun.node_rank {
+        Some(rank) if rank >= nodes => {
+            Err(format!("--node-rank {rank} must be less than --nnodes {nodes}").into())
+        }
+        _ if nodes == 1 => Ok(None),
+        _ if options.torchrun.standalone => {
+            Err("--standalone is for one node: leave it out, or --nnodes".into())
+        }
+        _ if !options.host.is_empty() || options.hostfile.is_some() => Err(
+            "give --nnodes (a launcher on each host) or a list of hosts (one launcher), not both"
+                .into(),
+        ),
+        Some(rank) => Ok(Some(rank as usize)),
+        // A rendezvous endpoint is used without ranks, where every node would take itself for 0.
+        None if options.torchrun.has_endpoint() => Err(format!(
+            "--nnodes {nodes} needs --node-rank: 0 on the endpoint's host, then 1, 2, …"
+        )
+        .into()),
+        None => Ok(Some(0)),
+    }
+}
+
+fn hosts(options: &Options, node_rank: Option<usize>) -> Result<Vec<Host>, BadOptions> {
+    if node_rank.is_some() {
+        let node = |rank| Host {
+            name: format!("node {rank}"),
+            slots: None,
+        };
+        return Ok((0..options.torchrun.nnodes).map(node).collect());
+    }
+    match &options.hostfile {
+        Some(path) => hosts::from_file(path),
+        None if options.host.is_empty() => Ok(vec![Host::local()]),
+        None => hosts::from_lists(&options.host),
+    }
+}
+
+fn instances_per_host(options: &Options, hosts: &[Host]) -> Result<Vec<u32>, BadOptions> {
+    let nodes = options.torchrun.nnodes;
+    let instances = match options.torchrun.nproc_per_node {
+        Some(PerNode::Count(count)) => count * hosts.len() as u32,
+        Some(PerNode::OnePerCore) => cpus::available() * hosts.len() as u32,
+        None => options.num_instances.unwrap_or(nodes),
+    };
+    if instances < nodes {
+        return Err(format!("--num-instances {instances} is less than --nnodes {nodes}").into());
+    }
+    let slots: Vec<_> = hosts.iter().map(|host| host.slots).collect();
+    layout::spread(instances, &slots).ok_or_else(|| {
+        let slots = counted(slots.iter().flatten().sum(), "slot");
+        format!(
+            "the hosts have {slots}, too few for {}",
+            counted(instances, "instance")
+        )
+        .into()
+    })
+}
+
+/// Checks the options that depend on how many instances there are.
+pub(crate) fn layout_for(options: &Options, per_host: Vec<u32>) -> Result<Layout, BadOptions> {
+    let instances: u32 = per_host.iter().sum();
+    let has = format!("the job has {}", counted(instances, "instance"));
+    let layout = Layout {
+        per_host,
+        replicas: options.num_replicas.unwrap_or(instances),
+    };
+    let problem = if instances > MAX_INSTANCES {
+        format!("{has}, and the limit is {MAX_INSTANCES}")
+    } else if layout.replicas < instances {
+        format!(
+            "--num-replicas {} is too few: {has}, and each needs a replica",
+            layout.replicas
+        )
+    } else if let Some(least) = options.min_instances.filter(|&least| least > instances) {
+        format!("--min-instances {least} is too many: {has}")
+    } else if let Some(index) = options
+        .only_output_from_instance
+        .iter()
+        .find(|&&index| index >= instances)
+    {
+        format!("--only-output-from-instance {index} names no instance: {has}, counted from 0")
+    } else if options.transport == Some(Transport::Shm) && layout.hosts_in_use().count() > 1 {
+        "--transport shm cannot reach another host: use auto or tcp".into()
+    } else {
+        return Ok(layout);
+    };
+    Err(problem.into())
+}
+
+fn exports(
+    options: &Options,
+    mpi: &mut MpiArgs,
+    instances: u32,
+) -> Result<Vec<Export>, BadOptions> {
+    let mut exports = Vec::new();
+    let for_all = mpi
+        .exports
+        .iter()
+        .map(OsStr::new)
+        .chain(options.export.iter().map(OsString::as_os_str));
+    for word in for_all {
+        exports.extend(export(word, None)?);
+    }
+    for value in &options.poprun.instance_mpi_local_args {
+        let parts = value
+            .split_once(':')
+            .and_then(|(index, words)| Some((index.trim().parse::<u32>().ok()?, words)));
+        let Some((instance, words)) = parts.filter(|&(instance, _)| instance < instances) else {
+            return Err(format!(
+                "--instance-mpi-local-args {value:?} must be N:WORDS, with N below {instances}"
+            )
+            .into());
+        };
+        // Callers that use no shell leave the quotes of N:"WORDS" in place.
+        let unquoted = words
+            .strip_prefix('"')
+            .and_then(|words| words.strip_suffix('"'));
+        let own = MpiArgs::parse([unquoted.unwrap_or(words)])?;
+        for word in &own.exports {
+            exports.extend(export(word.as_ref(), Some(instance))?);
+        }
+        mpi.tag_output |= own.tag_output;
+        mpi.without_effect.extend(own.without_effect);
+        if own.log_dir.is_some() || own.binding.is_some() {
+            return Err("--output-filename and --bind-to hold for the whole job: move them to --mpi-global-args".into());
+        }
+    }
+    Ok(exports)
+}
+
+/// Nothing is exported for the name of a variable that is not set.
+fn export(word: &OsStr, only_instance: Option<u32>) -> Result<Option<Export>, BadOptions> {
+    let mut parts = word
+        .as_bytes()
+        .splitn(2, |&byte| byte == b'=')
+        .map(OsStr::from_bytes);
+    let name = parts.next().filter(|name| !name.is_empty());
+    let name = name.ok_or_else(|| format!("-x {word:?} lacks a variable's name"))?;
+    let value = parts
+        .next()
+        .map(OsString::from)
+        .or_else(|| std::env::var_os(name));
+    Ok(value.map(|value| Export {
+        name: name.into(),
+        value,
+        only_instance,
+    }))
+}
+
+fn without_effect(options: &Options, hosts: &[Host], from_mpi: Vec<String>) -> Vec<String> {
+    let mut names: Vec<String> = options
+        .poprun
+        .without_effect()
+        .chain(options.torchrun.without_effect())
+        .map(String::from)
+        .collect();
+    if options.host_subnet.is_some() && hosts.len() == 1 {
+        names.push("--host-subnet with a single host".into());
+    }
+    if options.min_instances.is_some() && options.max_restarts == 0 {
+        names.push("--min-instances without --max-restarts".into());
+    }
+    for name in from_mpi {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
+}

@@ -1,0 +1,170 @@
+//! How replicas are laid over instances, and instances over hosts.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use popdist::Topology;
+use serde::{Deserialize, Serialize};
+
+/// A table with more rows than this gets one row for each host instead.
+const MAX_INSTANCE_ROWS: u32 = 32;
+
+/// Hosts hold consecutive instances, and instances hold consecutive replicas.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    /// The instances on each host. A host that was left out keeps its place, with none.
+    pub per_host: Vec<u32>,
+    pub replicas: u32,
+}
+
+impl Layout {
+    pub fn instances(&self) -> u32 {
+        self.per_host.iter().sum()
+    }
+
+    pub fn hosts_in_use(&self) -> impl Iterator<Item = usize> + '_ {
+        (0..self.per_host.len()).filter(|&host| self.per_host[host] > 0)
+    }
+
+    pub fn instances_on(&self, host: usize) -> Range<u32> {
+        let first = self.per_host[..host].iter().sum();
+        first..first + self.per_host[host]
+    }
+
+    pub fn host_of(&self, instance: u32) -> usize {
+        let mut end = 0;
+        let holds_it = |count: &u32| {
+            end += count;
+            instance < end
+        };
+        self.per_host
+            .iter()
+            .position(holds_it)
+            .expect("the instance is in the layout")
+    }
+
+    pub fn replicas_of(&self, instance: u32) -> Range<u32> {
+        let replicas = self.topology(instance).local_replicas();
+        replicas.start as u32..replicas.end as u32
+    }
+
+    pub fn local_index(&self, instance: u32) -> u32 {
+        instance - self.instances_on(self.host_of(instance)).start
+    }
+
+    pub fn topology(&self, instance: u32) -> Topology {
+        let on_its_host = self.per_host[self.host_of(instance)] as usize;
+        Topology::new(
+            self.instances() as usize,
+            self.replicas as usize,
+            instance as usize,
+        )
+        .and_then(|topology| topology.with_host(self.local_index(instance) as usize, on_its_host))
+        .expect("the layout was checked with the options")
+    }
+
+    /// `describe_host` gives a host's name and the threads of each of its instances.
+    pub fn table(&self, describe_host: impl Fn(usize) -> (String, String)) -> String {
+        let mut rows = vec![["instance", "host", "replicas", "threads"].map(String::from)];
+        for host in self.hosts_in_use() {
+            let (name, threads) = describe_host(host);
+            let block = if self.instances() > MAX_INSTANCE_ROWS {
+                self.per_host[host]
+            } else {
+                1
+            };
+            for first in self.instances_on(host).step_by(block as usize) {
+                let replicas =
+                    self.replicas_of(first).start..self.replicas_of(first + block - 1).end;
+                rows.push([
+                    span(first..first + block),
+                    name.clone(),
+                    span(replicas),
+                    threads.clone(),
+                ]);
+            }
+        }
+        let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+        let (first, second, third) = (width(0), width(1), width(2));
+        let mut table = format!(
+            "{} on {} on {}\n",
+            counted(self.replicas, "replica"),
+            counted(self.instances(), "instance"),
+            counted(self.hosts_in_use().count() as u32, "host"),
+        );
+        for [instance, host, replicas, threads] in &rows {
+            let _ = writeln!(
+                table,
+                "  {instance:first$}  {host:second$}  {replicas:third$}  {threads}"
+            );
+        }
+        table
+    }
+}
+
+/// Shares `instances` as evenly as the hosts' slots allow, the first hosts taking any extra.
+/// `None` when the slots are too few.
+pub(crate) fn spread(instances: u32, slots: &[Option<u32>]) -> Option<Vec<u32>> {
+    let mut per_host = vec![0; slots.len()];
+    let mut left = instances;
+    while left > 0 {
+        let before = left;
+        for (count, slots) in per_host.iter_mut().zip(slots) {
+            if left > 0 && slots.is_none_or(|slots| *count < slots) {
+                *count += 1;
+                left -= 1;
+            }
+        }
+        if left == before {
+            return None;
+        }
+    }
+    Some(per_host)
+}
+
+pub(crate) fn counted(count: u32, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn span(range: Range<u32>) -> String {
+    match range.len() {
+        1 => range.start.to_string(),
+        _ => format!("{}-{}", range.start, range.end - 1),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn instances_are_spread_within_the_slots() {
+        assert_eq!(spread(5, &[None, None]), Some(vec![3, 2]));
+        assert_eq!(spread(1, &[None, None]), Some(vec![1, 0]));
+        assert_eq!(spread(4, &[Some(1), Some(0), Some(3)]), Some(vec![1, 0, 3]));
+        assert_eq!(spread(5, &[Some(1), Some(3)]), None);
+    }
+
+    #[test]
+    fn a_host_that_was_left_out_holds_nothing() {
+        let layout = Layout {
+            per_host: vec![0, 2, 0, 1],
+            replicas: 4,
+        };
+        assert_eq!(
+            [0, 1, 2].map(|instance| layout.host_of(instance)),
+            [1, 1, 3]
+        );
+        let expected = [
+            "4 replicas on 3 instances on 2 hosts",
+            "  instance  host  replicas  threads",
+            "  0         h1    0-1       2",
+            "  1         h1    2         2",
+            "  2         h3    3         2\n",
+        ];
+        assert_eq!(
+            layout.table(|host| (format!("h{host}"), "2".into())),
+            expected.join("\n")
+        );
+    }
+}

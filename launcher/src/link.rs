@@ -1,0 +1,237 @@
+//! The launcher's end of the link to one agent: on this host, behind ssh, or behind the
+//! launcher of another node.
+
+use std::cell::RefCell;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::rc::Rc;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::mpsc;
+
+use crate::config::Config;
+use crate::output::{Tail, terminal_columns};
+use crate::protocol::{self, Beacon, Export, FromAgent, Outbox, Setup, ToAgent};
+use crate::sys::{signals, spawn};
+
+/// Another host gets these without being asked, as with poprun.
+const FORWARDED: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS"];
+const FORWARDED_PREFIXES: [&str; 2] = ["POPRUN_", "POPDIST_"];
+/// How long ssh gets to explain itself after its output has closed.
+const LAST_WORDS_WAIT: Duration = Duration::from_millis(200);
+
+pub(crate) enum Heard {
+    Message(FromAgent),
+    /// The link has closed, for this reason.
+    End(String),
+}
+
+/// Where a link delivers what it hears, marked with its serial number.
+#[derive(Clone)]
+pub(crate) struct Listener {
+    pub serial: u32,
+    pub queue: mpsc::UnboundedSender<(u32, Heard)>,
+}
+
+/// Dropping it kills the process that carries it, if there is one.
+pub(crate) struct Link {
+    pub outbox: Outbox<ToAgent>,
+    child: Option<Child>,
+    /// The end of ssh's standard error.
+    complaints: Rc<RefCell<Tail>>,
+}
+
+impl Link {
+    pub fn local(name: &str, listener: Listener) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args([crate::LOCAL_AGENT_FLAG, name])
+            .stdout(OwnedFd::from(theirs));
+        // It must outlive a launcher that is killed, to clean up.
+        let child = spawn::detached(&mut command, None, None)?;
+        ours.set_nonblocking(true)?;
+        let (reader, writer) = UnixStream::from_std(ours)?.into_split();
+        tokio::task::spawn_local(async move { listener.end(listener.listen(reader, true).await) });
+        Ok(Self {
+            outbox: Outbox::new(writer),
+            child: Some(child),
+            complaints: Rc::default(),
+        })
+    }
+
+    pub fn remote(config: &Config, host: &str, name: &str, listener: Listener) -> io::Result<Self> {
+        let mut command = Command::new(&config.rsh[0]);
+        command.args(&config.rsh[1..]).arg(host).arg(remote_command(
+            config.options.remote_binary.as_deref(),
+            name,
+        )?);
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut child =
+            spawn::detached(&mut command, Some(Signal::SIGKILL), None).map_err(|error| {
+                io::Error::other(format!("cannot run {} (see --rsh): {error}", config.rsh[0]))
+            })?;
+        let writer = Sender::from_owned_fd(child.stdin.take().expect("it is piped").into())?;
+        let reader = Receiver::from_owned_fd(child.stdout.take().expect("it is piped").into())?;
+        let mut stderr = Receiver::from_owned_fd(child.stderr.take().expect("it is piped").into())?;
+
+        let complaints = Rc::<RefCell<Tail>>::default();
+        let tail = Rc::clone(&complaints);
+        let complaining = tokio::task::spawn_local(async move {
+            let mut buffer = [0; 1024];
+            while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
+                tail.borrow_mut().push(&buffer[..count]);
+            }
+        });
+        tokio::task::spawn_local(async move {
+            let reason = listener.listen(reader, true).await;
+            let _ = tokio::time::timeout(LAST_WORDS_WAIT, complaining).await;
+            listener.end(reason);
+        });
+        Ok(Self {
+            outbox: Outbox::new(writer),
+            child: Some(child),
+            complaints,
+        })
+    }
+
+    /// The launcher of another node has set up its own agent, and speaks for it.
+    pub fn node(stream: TcpStream, listener: Listener) -> Self {
+        let (reader, writer) = stream.into_split();
+        tokio::task::spawn_local(async move { listener.end(listener.listen(reader, false).await) });
+        Self {
+            outbox: Outbox::new(writer),
+            child: None,
+            complaints: Rc::default(),
+        }
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        self.child.as_ref().map(spawn::pid_of)
+    }
+
+    pub fn complaints(&self) -> String {
+        self.complaints.borrow().text()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.child {
+            signals::send_to_group(spawn::pid_of(child), libc::SIGKILL);
+            let _ = child.wait();
+        }
+    }
+}
+
+impl Listener {
+    /// Returns why the link ended.
+    async fn listen(&self, reader: impl AsyncRead + Unpin, is_greeted: bool) -> String {
+        let mut reader = BufReader::new(reader);
+        if is_greeted && let Err(reason) = protocol::expect_greeting(&mut reader).await {
+            return reason;
+        }
+        loop {
+            match protocol::read(&mut reader).await {
+                Ok(message) => drop(self.queue.send((self.serial, Heard::Message(message)))),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                    return error.to_string();
+                }
+                Err(_) => return "the link to its agent closed".into(),
+            }
+        }
+    }
+
+    fn end(&self, reason: String) {
+        let _ = self.queue.send((self.serial, Heard::End(reason)));
+    }
+}
+
+/// The first message to an agent. One that gets a `beacon` inherits nothing from this process.
+pub(crate) fn setup(
+    config: &Config,
+    job_secret: &str,
+    beacon: Option<Beacon>,
+) -> io::Result<ToAgent> {
+    let mut variables = Vec::new();
+    let mut folder = None;
+    if beacon.is_some() {
+        variables.extend(
+            std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_forwarded)),
+        );
+        folder = Some(working_folder()?);
+    }
+    if let Some(columns) = io::stderr().is_terminal().then(terminal_columns) {
+        variables.push(("POPRUN_TERMINAL_COLUMNS".into(), columns.to_string().into()));
+    }
+    let exports = variables.into_iter().map(|(name, value)| Export {
+        name,
+        value,
+        only_instance: None,
+    });
+    Ok(ToAgent::Setup(Box::new(Setup {
+        program: config.program.clone(),
+        folder,
+        exports: exports.chain(config.exports.iter().cloned()).collect(),
+        job_secret: job_secret.into(),
+        threads: config.options.threads,
+        binding: config.binding,
+        timeout: config.options.timeout(),
+        subnet: config.subnet(),
+        beacon,
+    })))
+}
+
+fn is_forwarded(name: &str) -> bool {
+    FORWARDED.contains(&name)
+        || FORWARDED_PREFIXES
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
+}
+
+/// The path by which the user came, since a link such as `/home` can lead elsewhere on
+/// each host.
+fn working_folder() -> io::Result<OsString> {
+    let real = std::env::current_dir()?;
+    let as_typed = std::env::var_os("PWD").filter(|path| {
+        Path::new(path).is_absolute()
+            && Path::new(path)
+                .canonicalize()
+                .is_ok_and(|path| path == real)
+    });
+    Ok(as_typed.unwrap_or(real.into()))
+}
+
+/// The only text that a remote shell sees. The program, its arguments and the secret follow
+/// over the link.
+fn remote_command(chosen: Option<&Path>, name: &str) -> io::Result<OsString> {
+    let own = std::env::current_exe()?;
+    let fallback = if chosen.is_some() {
+        ""
+    } else {
+        r#"[ -x "$0" ] || exec poprun-rs "$@"; "#
+    };
+    // The login shell may be csh or fish, which agree with sh on little but single quotes.
+    let mut command = format!(r#"exec sh -c '{fallback}exec "$0" "$@"' '"#).into_bytes();
+    for &byte in chosen.unwrap_or(&own).as_os_str().as_bytes() {
+        command.extend_from_slice(if byte == b'\'' {
+            br"'\''"
+        } else {
+            std::slice::from_ref(&byte)
+        });
+    }
+    command.extend_from_slice(format!("' {} {name}", crate::GUARD_FLAG).as_bytes());
+    Ok(OsString::from_vec(command))
+}

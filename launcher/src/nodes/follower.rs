@@ -1,0 +1,224 @@
+//! The launcher of any node but 0.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::io::BufReader;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+
+use super::{Application, HANDSHAKE_WAIT, Invitation, NOTICE_AFTER};
+use crate::config::Config;
+use crate::layout::Layout;
+use crate::link::Heard;
+use crate::output::{self, Console, Piece};
+use crate::protocol::{self, Ending, FromAgent, Outbox, ToAgent};
+use crate::silence::{self, Silence};
+use crate::supervisor::fleet::Fleet;
+use crate::sys::signals::Signals;
+
+const RETRY_AFTER: Duration = Duration::from_millis(50);
+
+/// Returns the exit status, which is node 0's unless that is lost.
+pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
+    let signals = Signals::catch_for_launcher()?;
+    let console = Console::open(config.tags, config.log_dir.as_deref())?;
+    let stream = tokio::select! {
+        joined = join(&config, rank as u32, &console) => joined?,
+        signal = signals.next_ending() => return Ok(Ending::Signal(signal).status()),
+    };
+    let mut fleet = Fleet::new(&crate::secret::random(8)?, config.hosts.len())?;
+    fleet
+        .connect(rank, &config, &super::shared_secret())
+        .await?;
+    let (reader, writer) = stream.into_split();
+    let mut relay = Relay {
+        layout: config.layout.clone(),
+        leader: Outbox::new(writer),
+        leader_silence: Silence::default(),
+        patience: Some(super::join_timeout(&config)),
+        has_started: false,
+        has_had_ctrl_c: false,
+        config,
+        rank,
+        fleet,
+        console,
+    };
+    let status = relay
+        .run(protocol::inbox(BufReader::new(reader)), &signals)
+        .await;
+    relay.fleet.disband(status).await;
+    Ok(relay.console.close(status, &signals).await)
+}
+
+/// Keeps trying, since node 0 may start later.
+async fn join(config: &Config, rank: u32, console: &Console) -> io::Result<TcpStream> {
+    let host = config.options.torchrun.master_host().unwrap_or("127.0.0.1");
+    let port = config.options.torchrun.meeting_port();
+    let (started, patience) = (Instant::now(), super::join_timeout(config));
+    let mut has_noted = false;
+    loop {
+        let error = match timeout(
+            HANDSHAKE_WAIT.min(patience),
+            apply(config, rank, host, port),
+        )
+        .await
+        {
+            Ok(Ok(stream)) => return Ok(stream),
+            Ok(Err(error)) => error,
+            Err(elapsed) => elapsed.into(),
+        };
+        let problem = format!("node 0 at {host}, port {port}: {error}");
+        if started.elapsed() >= patience || error.kind() == io::ErrorKind::InvalidData {
+            return Err(io::Error::other(format!("cannot join {problem}")));
+        }
+        if started.elapsed() >= NOTICE_AFTER && !std::mem::replace(&mut has_noted, true) {
+            console.note(format!("poprun-rs: waiting for {problem}"));
+        }
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
+}
+
+async fn apply(config: &Config, rank: u32, host: &str, port: u16) -> io::Result<TcpStream> {
+    let mut door = BufReader::new(TcpStream::connect((host, port)).await?);
+    protocol::expect_greeting(&mut door)
+        .await
+        .map_err(|reason| io::Error::new(io::ErrorKind::InvalidData, reason))?;
+    let invitation: Invitation = protocol::read(&mut door).await?;
+    let address = door.into_inner().peer_addr()?.ip();
+    let mut stream = TcpStream::connect((address, invitation.port)).await?;
+    stream.set_nodelay(true)?;
+    let application = Application {
+        rank,
+        nodes: config.options.torchrun.nnodes,
+        instances: config.layout.per_host[rank as usize],
+        proof: super::proof(&invitation.job_id, rank),
+    };
+    protocol::write(&mut stream, &application).await?;
+    Ok(stream)
+}
+
+struct Relay {
+    config: Config,
+    rank: usize,
+    layout: Layout,
+    fleet: Fleet,
+    console: Console,
+    leader: Outbox<FromAgent>,
+    leader_silence: Silence,
+    /// How long node 0 may be silent: long while it gathers the nodes, and for ever in a pause.
+    patience: Option<Duration>,
+    has_started: bool,
+    has_had_ctrl_c: bool,
+}
+
+impl Relay {
+    async fn run(
+        &mut self,
+        mut from_leader: tokio::sync::mpsc::Receiver<ToAgent>,
+        signals: &Signals,
+    ) -> u8 {
+        let mut ticker = silence::ticker(self.config.options.timeout());
+        loop {
+            let status = tokio::select! {
+                received = signals.next() => self.on_signal(received.signal),
+                message = from_leader.recv() => match message {
+                    Some(message) => self.on_leader(message),
+                    None => self.fail("node 0 has gone"),
+                },
+                (_, heard) = self.fleet.next() => self.on_agent(heard),
+                _ = ticker.tick() => self.on_tick(),
+                report = self.console.next_report() => match report {
+                    output::Report::Failed(message) => self.fail(&message),
+                    _ => Some(Ending::Signal(libc::SIGPIPE).status()),
+                },
+            };
+            if let Some(status) = status {
+                return status;
+            }
+        }
+    }
+
+    fn fail(&self, message: &str) -> Option<u8> {
+        self.console.note(format!("error: {message}"));
+        Some(1)
+    }
+
+    fn on_signal(&mut self, signal: i32) -> Option<u8> {
+        let is_second_ctrl_c =
+            signal == libc::SIGINT && std::mem::replace(&mut self.has_had_ctrl_c, true);
+        if is_second_ctrl_c || (!self.has_started && crate::sys::signals::ends_a_job(signal)) {
+            return Some(Ending::Signal(signal).status());
+        }
+        match signal {
+            libc::SIGTSTP => self
+                .console
+                .note("poprun-rs: to suspend the job, press Ctrl-Z on node 0".into()),
+            _ => self.leader.send(FromAgent::Signalled(signal)),
+        }
+        None
+    }
+
+    fn on_leader(&mut self, message: ToAgent) -> Option<u8> {
+        self.leader_silence.reset();
+        self.patience =
+            (!matches!(message, ToAgent::Pause)).then_some(self.config.options.timeout());
+        match message {
+            ToAgent::Finish { status } => return Some(status),
+            ToAgent::Note(text) => self.console.note(text),
+            ToAgent::Setup(_) => {}
+            message => {
+                if let ToAgent::Start(start) = &message {
+                    (self.layout, self.has_started) = (start.job.layout.clone(), true);
+                }
+                self.fleet.tell(self.rank, message);
+            }
+        }
+        None
+    }
+
+    fn on_agent(&mut self, heard: Heard) -> Option<u8> {
+        let agent = self.fleet.agent(self.rank).expect("it was just heard");
+        match heard {
+            Heard::End(reason) => {
+                self.fleet.abandon(self.rank);
+                return self.fail(&format!("node {} failed: {reason}", self.rank));
+            }
+            Heard::Message(FromAgent::Output {
+                instance,
+                stream,
+                bytes,
+            }) => {
+                let is_shown = self.config.shows_output_of(instance, &self.layout);
+                self.console.show(Piece {
+                    instance,
+                    stream,
+                    bytes,
+                    is_shown,
+                    from: agent.outbox().clone(),
+                });
+            }
+            Heard::Message(message) => {
+                if let FromAgent::Ready(ready) = &message {
+                    agent.set_ready(ready.clone());
+                }
+                self.leader.send(message);
+            }
+        }
+        None
+    }
+
+    fn on_tick(&mut self) -> Option<u8> {
+        let patience = self.patience?;
+        if !self
+            .leader_silence
+            .tick_towards(self.config.options.timeout(), patience)
+        {
+            return None;
+        }
+        self.fail(&format!(
+            "node 0 was silent for {} s (--timeout)",
+            patience.as_secs_f64()
+        ))
+    }
+}

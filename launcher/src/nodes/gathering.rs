@@ -1,0 +1,158 @@
+//! Node 0 waits for the launchers of the other nodes.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{Application, HANDSHAKE_WAIT, Invitation, NOTICE_AFTER};
+use crate::config::Config;
+use crate::options::MAX_INSTANCES;
+use crate::output::Console;
+use crate::protocol::{self, Route, ToAgent};
+use crate::silence::until;
+use crate::sys::{network, ports};
+
+pub(crate) struct Joined {
+    pub rank: usize,
+    pub instances: u32,
+    pub route: Route,
+    pub stream: TcpStream,
+}
+
+/// Hands each node to `admit` as it comes. The master port is free again on return.
+pub(crate) async fn gather(
+    config: &Config,
+    job_id: &str,
+    console: &Console,
+    mut admit: impl FnMut(Joined),
+) -> Result<(), String> {
+    let (nodes, master_port) = (
+        config.options.torchrun.nnodes,
+        config.options.torchrun.meeting_port(),
+    );
+    let cannot_listen = |error: io::Error| match error.kind() {
+        io::ErrorKind::AddrInUse => ports::taken_message(master_port),
+        _ => format!("cannot listen on port {master_port} (--master-port): {error}"),
+    };
+    let door = listen(config, master_port).await.map_err(cannot_listen)?;
+    let hall = listen(config, 0).await.map_err(cannot_listen)?;
+    let invitation = Invitation {
+        port: hall.local_addr().map_err(cannot_listen)?.port(),
+        job_id: job_id.into(),
+    };
+
+    let mut missing: BTreeSet<u32> = (1..nodes).collect();
+    let (mut invitations, mut applications) = (JoinSet::new(), JoinSet::new());
+    let deadline = Instant::now() + super::join_timeout(config);
+    let mut notice_at = Some(Instant::now() + NOTICE_AFTER);
+    while !missing.is_empty() {
+        tokio::select! {
+            Ok((stream, _)) = door.accept() => drop(invitations.spawn(timeout(HANDSHAKE_WAIT, invite(stream, invitation.clone())))),
+            Ok((stream, _)) = hall.accept() => drop(applications.spawn(timeout(HANDSHAKE_WAIT, hear(stream)))),
+            Some(_) = invitations.join_next() => {}
+            Some(heard) = applications.join_next() => {
+                let Ok(Ok(Ok((application, node)))) = heard else { continue };
+                match objection(&application, nodes, &missing, job_id) {
+                    Some(objection) => turn_away(node.stream, objection, console).await,
+                    None => {
+                        missing.remove(&application.rank);
+                        admit(node);
+                    }
+                }
+            }
+            () = until(notice_at) => {
+                console.note(format!("poprun-rs: waiting on port {master_port} for {}", listed(&missing)));
+                notice_at = None;
+            }
+            () = sleep_until(deadline) => {
+                let seconds = super::join_timeout(config).as_secs_f64();
+                return Err(format!("{} did not join on port {master_port} within {seconds} s (--timeout)", listed(&missing)));
+            }
+        }
+    }
+    invitations.shutdown().await;
+    Ok(())
+}
+
+/// A master address that is a name can resolve to 127.0.1.1 here and to the real one elsewhere.
+async fn listen(config: &Config, port: u16) -> io::Result<TcpListener> {
+    let master = config
+        .options
+        .torchrun
+        .master_host()
+        .filter(|&host| host != "localhost");
+    match master.map_or(Ok(Ipv4Addr::LOCALHOST.into()), str::parse::<IpAddr>) {
+        Ok(address) if address.is_loopback() => TcpListener::bind((address, port)).await,
+        _ => network::listen_everywhere(port).await,
+    }
+}
+
+async fn invite(mut stream: TcpStream, invitation: Invitation) -> io::Result<()> {
+    protocol::greet(&mut stream).await?;
+    protocol::write(&mut stream, &invitation).await?;
+    // The end that closes first is left in TIME_WAIT, which must not be the master port.
+    stream.read_u8().await.map(drop)
+}
+
+async fn hear(mut stream: TcpStream) -> io::Result<(Application, Joined)> {
+    stream.set_nodelay(true)?;
+    let application: Application = protocol::read(&mut stream).await?;
+    let route = Route {
+        launcher: stream.local_addr()?.ip().to_canonical(),
+        host: stream.peer_addr()?.ip().to_canonical(),
+    };
+    let node = Joined {
+        rank: application.rank as usize,
+        instances: application.instances,
+        route,
+        stream,
+    };
+    Ok((application, node))
+}
+
+fn objection(
+    application: &Application,
+    nodes: u32,
+    missing: &BTreeSet<u32>,
+    job_id: &str,
+) -> Option<String> {
+    let rank = application.rank;
+    let reason = if application.proof != super::proof(job_id, rank) {
+        "its POPDIST_SECRET is not that of node 0".into()
+    } else if application.nodes != nodes {
+        format!(
+            "it has --nnodes {}, and node 0 has {nodes}",
+            application.nodes
+        )
+    } else if !missing.contains(&rank) {
+        "another launcher has that --node-rank".into()
+    } else if !(1..=MAX_INSTANCES).contains(&application.instances) {
+        format!("it asks for {} instances", application.instances)
+    } else {
+        return None;
+    };
+    Some(format!("node {rank} cannot join: {reason}"))
+}
+
+async fn turn_away(mut stream: TcpStream, objection: String, console: &Console) {
+    for message in [
+        ToAgent::Note(format!("error: {objection}")),
+        ToAgent::Finish { status: 2 },
+    ] {
+        let _ = protocol::write(&mut stream, &message).await;
+    }
+    console.note(format!("poprun-rs: {objection}"));
+}
+
+fn listed(ranks: &BTreeSet<u32>) -> String {
+    ranks
+        .iter()
+        .map(|rank| format!("node {rank}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+}

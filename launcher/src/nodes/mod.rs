@@ -1,0 +1,53 @@
+//! `--nnodes`: the user starts a launcher on each host, and no ssh is needed.
+//!
+//! Node 0 supervises the whole job. Each other launcher runs its own command line under its own
+//! agent and prints its own output, and passes everything else between that agent and node 0.
+//! So no node ever runs a command that it got from the network.
+
+mod follower;
+mod gathering;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::follower::follow;
+pub(crate) use self::gathering::{Joined, gather};
+use crate::config::Config;
+
+/// A connection that takes longer than this to introduce itself is not a launcher's.
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
+/// How long a launcher waits for another before it says so.
+const NOTICE_AFTER: Duration = Duration::from_secs(5);
+
+/// Node 0's answer on the master port, which the job's program is going to need for itself.
+#[derive(Clone, Serialize, Deserialize)]
+struct Invitation {
+    port: u16,
+    job_id: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Application {
+    rank: u32,
+    nodes: u32,
+    instances: u32,
+    proof: String,
+}
+
+/// As with torchrun, whoever can reach the master port can join, unless the user sets a secret.
+pub(crate) fn shared_secret() -> String {
+    std::env::var("POPDIST_SECRET").unwrap_or_default()
+}
+
+fn proof(job_id: &str, rank: u32) -> String {
+    crate::secret::derive(&shared_secret(), &format!("node {rank} joins {job_id}"))
+}
+
+/// People start the launchers one by one, so the default is longer than that of `--timeout`.
+fn join_timeout(config: &Config) -> Duration {
+    config
+        .options
+        .timeout
+        .unwrap_or(config.options.collective_timeout())
+}

@@ -1,0 +1,243 @@
+//! The launcher's standard output and error, and the log files. A thread of its own writes
+//! them, since any of them can block.
+
+mod logs;
+mod screen;
+mod tail;
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::mpsc;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use self::logs::Logs;
+use self::screen::{Screen, Speaker};
+pub(crate) use self::tail::Tail;
+use crate::protocol::{Ending, Outbox, Stream, ToAgent};
+use crate::sys::signals::Signals;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tags {
+    None,
+    /// `[3] `
+    Index,
+    /// `[1,3]<stdout>:`
+    Poprun,
+}
+
+/// What the writing thread has to tell.
+pub(crate) enum Report {
+    /// Nobody reads the output any more.
+    Closed,
+    Failed(String),
+    /// Everything before [`Console::close`] has been written.
+    Flushed,
+}
+
+/// A piece of an instance's output.
+pub(crate) struct Piece {
+    pub instance: u32,
+    pub stream: Stream,
+    pub bytes: Vec<u8>,
+    /// If not, it only goes to the log.
+    pub is_shown: bool,
+    /// The agent to tell once it is written.
+    pub from: Outbox<ToAgent>,
+}
+
+enum Task {
+    Piece(Piece),
+    Note(String),
+    Flush,
+}
+
+pub(crate) struct Console {
+    tasks: mpsc::Sender<Task>,
+    reports: UnboundedReceiver<Report>,
+}
+
+impl Console {
+    pub fn open(tags: Tags, log_dir: Option<&Path>) -> io::Result<Self> {
+        let (tasks, queue) = mpsc::channel();
+        let (reporter, reports) = unbounded_channel();
+        let writer = Writer {
+            screen: Screen::new(
+                tags,
+                is_same_file(io::stdout().as_fd(), io::stderr().as_fd()),
+            ),
+            logs: log_dir.map(Logs::create).transpose()?,
+            is_broken: [false; 2],
+            reporter,
+        };
+        std::thread::Builder::new()
+            .name("output".into())
+            .spawn(move || writer.serve(&queue))?;
+        Ok(Self { tasks, reports })
+    }
+
+    pub fn show(&self, piece: Piece) {
+        let _ = self.tasks.send(Task::Piece(piece));
+    }
+
+    /// Prints the launcher's own words, on lines of their own.
+    pub fn note(&self, text: String) {
+        let _ = self.tasks.send(Task::Note(text));
+    }
+
+    /// Waits until everything is written, which a stalled reader can put off until the user
+    /// interrupts. Returns `status`, or 1 in place of 0 if output was lost.
+    pub async fn close(mut self, mut status: u8, signals: &Signals) -> u8 {
+        let _ = self.tasks.send(Task::Flush);
+        loop {
+            tokio::select! {
+                report = self.next_report() => match report {
+                    Report::Flushed => return status,
+                    Report::Closed => {}
+                    Report::Failed(message) => {
+                        let _ = writeln!(io::stderr(), "error: {message}");
+                        status = status.max(1);
+                    }
+                },
+                signal = signals.next_ending() => return Ending::Signal(signal).status(),
+            }
+        }
+    }
+
+    pub async fn next_report(&mut self) -> Report {
+        self.reports.recv().await.unwrap_or(Report::Flushed)
+    }
+}
+
+/// Whether the reader of standard output has gone, which a quiet job would never find out
+/// by writing.
+pub(crate) fn is_stdout_closed() -> bool {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    let has_error = poll(&mut watched, PollTimeout::ZERO).is_ok()
+        && watched[0].revents() == Some(PollFlags::POLLERR);
+    has_error
+        && nix::sys::stat::fstat(&stdout)
+            .is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFIFO)
+}
+
+/// The width of the terminal on standard error.
+pub(crate) fn terminal_columns() -> u16 {
+    let mut size = libc::winsize {
+        ws_row: 0,
+        ws_col: 0,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    // SAFETY: this request fills one `winsize`, or fails and leaves it alone.
+    unsafe { libc::ioctl(libc::STDERR_FILENO, libc::TIOCGWINSZ, &mut size) };
+    if size.ws_col == 0 { 80 } else { size.ws_col }
+}
+
+fn is_same_file(one: BorrowedFd, other: BorrowedFd) -> bool {
+    let identity =
+        |descriptor| nix::sys::stat::fstat(descriptor).map(|file| (file.st_dev, file.st_ino));
+    identity(one) == identity(other)
+}
+
+struct Writer {
+    screen: Screen,
+    logs: Option<Logs>,
+    is_broken: [bool; 2],
+    reporter: UnboundedSender<Report>,
+}
+
+impl Writer {
+    fn serve(mut self, queue: &mpsc::Receiver<Task>) {
+        for task in queue {
+            match task {
+                Task::Piece(piece) => self.write_piece(&piece),
+                Task::Note(text) => self.write_note(&text),
+                Task::Flush => {
+                    self.end_lines();
+                    let _ = self.reporter.send(Report::Flushed);
+                }
+            }
+        }
+    }
+
+    fn write_piece(&mut self, piece: &Piece) {
+        let Piece {
+            instance,
+            stream,
+            bytes,
+            ..
+        } = piece;
+        if let Some(Err(error)) = self
+            .logs
+            .as_mut()
+            .map(|logs| logs.append(*instance, *stream, bytes))
+        {
+            self.logs = None;
+            self.write_note(&format!("poprun-rs: {error}; the job goes on without logs"));
+        }
+        if piece.is_shown {
+            let text = self
+                .screen
+                .render(Speaker::Instance(*instance), *stream, bytes);
+            self.write(*stream, &text);
+        }
+        piece.from.send(ToAgent::Written(bytes.len()));
+    }
+
+    fn write_note(&mut self, text: &str) {
+        self.end_lines();
+        let text = self.screen.render(
+            Speaker::Launcher,
+            Stream::Stderr,
+            format!("{}\n", text.trim_end()).as_bytes(),
+        );
+        self.write(Stream::Stderr, &text);
+    }
+
+    fn end_lines(&mut self) {
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            let ending = self.screen.end_tagged_line(stream);
+            self.write(stream, ending);
+        }
+    }
+
+    fn write(&mut self, stream: Stream, bytes: &[u8]) {
+        let result = match stream {
+            _ if self.is_broken[stream as usize] => return,
+            Stream::Stdout => write_all(io::stdout().as_fd(), bytes),
+            Stream::Stderr => write_all(io::stderr().as_fd(), bytes),
+        };
+        let Err(error) = result else { return };
+        self.is_broken[stream as usize] = true;
+        let _ = self.reporter.send(match error {
+            // EIO is a terminal that has hung up.
+            Errno::EPIPE | Errno::ECONNRESET | Errno::EIO => Report::Closed,
+            _ => Report::Failed(format!(
+                "cannot write to {}: {}",
+                stream.name(),
+                error.desc()
+            )),
+        });
+    }
+}
+
+/// Another program may have left the descriptor non-blocking.
+fn write_all(descriptor: BorrowedFd, mut bytes: &[u8]) -> nix::Result<()> {
+    while !bytes.is_empty() {
+        match nix::unistd::write(descriptor, bytes) {
+            Ok(count) => bytes = &bytes[count..],
+            Err(Errno::EINTR | Errno::EAGAIN) => {
+                let _ = poll(
+                    &mut [PollFd::new(descriptor, PollFlags::POLLOUT)],
+                    PollTimeout::NONE,
+                );
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! What each instance runs.
+
+use std::ffi::OsString;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::options::Options;
+
+/// What each instance runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Program {
+    /// Any program, and its arguments.
+    External(Vec<OsString>),
+    /// The `poprun-rs` binary of the instance's host, with these arguments.
+    BuiltIn(Vec<OsString>),
+}
+
+impl Program {
+    pub(crate) fn is_built_in(&self) -> bool {
+        matches!(self, Program::BuiltIn(_))
+    }
+
+    /// Puts Python before a script or a module, as torchrun does.
+    pub(crate) fn with_interpreter(self, options: &Options) -> Self {
+        let Program::External(words) = &self else {
+            return self;
+        };
+        let Some(first) = words.first().map(Path::new) else {
+            return self;
+        };
+        let prefix = if options.torchrun.module {
+            vec![python(), "-m".into()]
+        } else if !options.torchrun.no_python && needs_python(first, options.torchrun.is_used()) {
+            vec![python()]
+        } else {
+            return self;
+        };
+        Program::External([prefix, words.clone()].concat())
+    }
+}
+
+/// Outside a torchrun command line, a script that a shell could run keeps its own `#!` line.
+fn needs_python(program: &Path, as_torchrun: bool) -> bool {
+    let shell_could_run_it = || match program.components().count() {
+        1 => !program.exists() && on_path(program).is_some(),
+        _ => is_executable(program),
+    };
+    program
+        .extension()
+        .is_some_and(|extension| extension == "py")
+        && (as_torchrun || !shell_could_run_it())
+}
+
+fn python() -> OsString {
+    let on_the_path = || {
+        if on_path(Path::new("python")).is_some() {
+            "python"
+        } else {
+            "python3"
+        }
+    };
+    std::env::var_os("PYTHON_EXEC")
+        .or_else(|| python_of_own_environment().map(Into::into))
+        .unwrap_or_else(|| on_the_path().into())
+}
+
+/// The interpreter of the virtual or conda environment that this binary is installed in.
+fn python_of_own_environment() -> Option<PathBuf> {
+    let binary = std::env::current_exe().ok()?;
+    let prefix = binary.ancestors().nth(2)?;
+    let is_environment = ["pyvenv.cfg", "conda-meta"]
+        .iter()
+        .any(|mark| prefix.join(mark).exists());
+    Some(binary.with_file_name("python")).filter(|python| is_environment && is_executable(python))
+}
+
+fn on_path(name: &Path) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH")?;
+    std::env::split_paths(&path)
+        .map(|folder| folder.join(name))
+        .find(|file| is_executable(file))
+}
+
+fn is_executable(file: &Path) -> bool {
+    file.metadata()
+        .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}

@@ -1,0 +1,381 @@
+//! One start of the job, from reaching the hosts until nothing of it is left.
+
+use std::time::Duration;
+
+use popdist::coordinator::{Coordinator, Event};
+use popdist::{Failure, FailureKind};
+use tokio::time::Instant;
+
+use super::Supervisor;
+use super::blame::{Blame, Cause, Record};
+use super::input::Input;
+use super::report::{Report, Reporter};
+use crate::link::Heard;
+use crate::output::{self, Piece};
+use crate::protocol::{Ending, Exit, FromAgent, ToAgent};
+use crate::silence::until;
+use crate::sys::signals;
+
+/// The longest wait to learn which instance failed first, before the rest get SIGTERM.
+const DOUBT_WAIT: Duration = Duration::from_secs(1);
+/// After a second Ctrl-C, a host that takes longer than this is left to its agent.
+const KILL_WAIT: Duration = Duration::from_secs(1);
+/// Time for the links to carry a pause before this process stops.
+const PAUSE_WAIT: Duration = Duration::from_millis(20);
+
+pub(super) struct Outcome {
+    pub report: Report,
+    pub failed_instance: Option<u32>,
+    pub lost_hosts: Vec<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Connecting,
+    Running,
+    /// Something has failed, and the instances get SIGTERM by this time.
+    Failing(Instant),
+    Stopping,
+    /// The instances have had SIGKILL, and we wait for them until this time.
+    Killing(Instant),
+}
+
+pub(super) struct Attempt<'a> {
+    job: &'a mut Supervisor,
+    phase: Phase,
+    blame: Blame,
+    lost_hosts: Vec<usize>,
+    coordinator: Option<Coordinator>,
+    has_aborted: bool,
+    uses_popdist: bool,
+    has_had_ctrl_c: bool,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(job: &'a mut Supervisor) -> Self {
+        Self {
+            phase: Phase::Connecting,
+            blame: Blame::new(job.layout.instances()),
+            lost_hosts: Vec::new(),
+            coordinator: None,
+            has_aborted: false,
+            uses_popdist: job.config.program.is_built_in(),
+            has_had_ctrl_c: false,
+            job,
+        }
+    }
+
+    pub async fn run(mut self) -> Outcome {
+        for host in self.job.layout.clone().hosts_in_use() {
+            if let Err(error) = self
+                .job
+                .fleet
+                .connect(host, &self.job.config, &self.job.job_secret)
+                .await
+            {
+                let name = &self.job.config.hosts[host].name;
+                self.blame.failed(Cause::Launcher(format!(
+                    "cannot start an agent on host {name}: {error}"
+                )));
+            }
+        }
+        while self.advance().await {
+            self.handle_next_event().await;
+        }
+        let report = self
+            .blame
+            .cause()
+            .map_or_else(|| self.report_without_failure(), |cause| self.report(cause));
+        Outcome {
+            report,
+            failed_instance: self.blame.cause().and_then(Cause::instance),
+            lost_hosts: self.lost_hosts,
+        }
+    }
+
+    fn report(&self, cause: &Cause) -> Report {
+        let Supervisor {
+            config,
+            layout,
+            interrupted_by,
+            ..
+        } = &*self.job;
+        Reporter {
+            config,
+            layout,
+            blame: &self.blame,
+            interrupted_by: *interrupted_by,
+        }
+        .report(cause)
+    }
+
+    fn report_without_failure(&self) -> Report {
+        let has_succeeded = |record: &Record| {
+            record
+                .exit
+                .as_ref()
+                .is_some_and(|exit| exit.ending == Ending::Status(0))
+        };
+        let signal = self
+            .job
+            .interrupted_by
+            .filter(|_| !self.blame.records.iter().all(has_succeeded));
+        Report::quiet(signal.map_or(0, |signal| Ending::Signal(signal).status()))
+    }
+
+    /// Acts on what is known, and says whether there is more to wait for.
+    async fn advance(&mut self) -> bool {
+        if self.phase == Phase::Connecting {
+            if self.blame.cause().is_some() || self.job.interrupted_by.is_some() {
+                return false;
+            }
+            match self.job.start_if_ready() {
+                Ok(None) => {}
+                Ok(coordinator) => (self.coordinator, self.phase) = (coordinator, Phase::Running),
+                Err(error) => {
+                    self.blame.failed(Cause::Launcher(error.to_string()));
+                    return false;
+                }
+            }
+            return true;
+        }
+        self.abort_if_failed().await;
+        let now = Instant::now();
+        if self.phase == Phase::Running && self.blame.cause().is_some() {
+            self.phase = Phase::Failing(now + DOUBT_WAIT);
+        }
+        match self.phase {
+            Phase::Failing(deadline) if now >= deadline || !self.blame.is_in_doubt() => {
+                if let Some(instance) = self.blame.cause().and_then(Cause::unresponsive_instance) {
+                    self.job.fleet.tell(
+                        self.job.layout.host_of(instance),
+                        ToAgent::Kill { instance },
+                    );
+                }
+                self.stop(libc::SIGTERM, self.job.config.options.grace_period());
+            }
+            Phase::Killing(deadline) if now >= deadline => {
+                let busy: Vec<_> = self.job.fleet.busy_hosts().collect();
+                busy.into_iter()
+                    .for_each(|host| self.lose(host, "it did not answer".into()));
+            }
+            _ => {}
+        }
+        self.job.fleet.busy_hosts().next().is_some()
+    }
+
+    /// The abort goes ahead of SIGTERM: that is how an instance tells a peer's death from
+    /// being asked to save and stop.
+    async fn abort_if_failed(&mut self) {
+        let Some(cause) = self.blame.cause().filter(|_| !self.has_aborted) else {
+            return;
+        };
+        let report = self.report(cause);
+        let instance = match cause {
+            Cause::HostLost { host, .. } | Cause::Refused { host, .. } => {
+                self.job.layout.instances_on(*host).start
+            }
+            _ => cause.instance().unwrap_or(0),
+        };
+        let headline = report
+            .text
+            .lines()
+            .next()
+            .unwrap_or("the launcher is ending the job");
+        let failure = Failure::new(
+            FailureKind::Died,
+            instance as usize,
+            headline.trim_start_matches("poprun-rs: "),
+        );
+        self.has_aborted = true;
+        if let Some(coordinator) = &self.coordinator {
+            coordinator.abort(failure).await;
+        }
+    }
+
+    fn stop(&mut self, signal: i32, grace: Duration) {
+        self.job.fleet.tell_all(|| ToAgent::Stop { signal, grace });
+        if matches!(self.phase, Phase::Running | Phase::Failing(_)) {
+            self.phase = Phase::Stopping;
+        }
+    }
+
+    async fn handle_next_event(&mut self) {
+        let deadline = match self.phase {
+            Phase::Failing(deadline) | Phase::Killing(deadline) => Some(deadline),
+            _ => None,
+        };
+        // The rendezvous comes before the agents, as it hears of a failure before the exits.
+        tokio::select! {
+            biased;
+            received = self.job.signals.next() => self.on_own_signal(received.signal).await,
+            event = next_event(&mut self.coordinator) => self.on_rendezvous(event),
+            report = self.job.console.next_report() => self.blame.failed(match report {
+                output::Report::Failed(message) => Cause::Launcher(message),
+                _ => Cause::OutputClosed,
+            }),
+            () = until(deadline) => {}
+            _ = self.job.ticker.tick() => self.on_tick(),
+            (host, heard) = self.job.fleet.next() => match heard {
+                Heard::Message(message) => self.on_message(host, message),
+                Heard::End(reason) => self.lose(host, reason),
+            },
+        }
+    }
+
+    async fn on_own_signal(&mut self, signal: i32) {
+        match signal {
+            libc::SIGTSTP => self.suspend().await,
+            libc::SIGINT if std::mem::replace(&mut self.has_had_ctrl_c, true) => {
+                self.on_signal(libc::SIGKILL)
+            }
+            _ => self.on_signal(signal),
+        }
+    }
+
+    fn on_signal(&mut self, signal: i32) {
+        match signal {
+            libc::SIGUSR1 | libc::SIGUSR2 => self.job.fleet.tell_all(|| ToAgent::Signal(signal)),
+            libc::SIGKILL if self.phase != Phase::Connecting => {
+                self.stop(signal, Duration::ZERO);
+                self.phase = Phase::Killing(Instant::now() + KILL_WAIT);
+            }
+            // Slurm signals the launcher of every node, and once is enough.
+            _ if signals::ends_a_job(signal) && self.job.interrupted_by != Some(signal) => {
+                self.job.interrupted_by.get_or_insert(signal);
+                self.stop(
+                    signal,
+                    self.job.config.options.save_grace_period(self.uses_popdist),
+                );
+            }
+            _ => {}
+        }
+    }
+
+    /// Stops the whole job, and returns when the shell continues this process.
+    async fn suspend(&mut self) {
+        self.job.fleet.tell_all(|| ToAgent::Pause);
+        tokio::time::sleep(PAUSE_WAIT).await;
+        signals::send(nix::unistd::Pid::this(), libc::SIGSTOP);
+        self.job.fleet.tell_all(|| ToAgent::Resume);
+    }
+
+    fn on_rendezvous(&mut self, event: Event) {
+        match event {
+            Event::Joined { .. } => self.uses_popdist = true,
+            Event::Waiting { message } => self.job.announce(&format!("poprun-rs: {message}")),
+            Event::Failed(failure) => self.blame.failed(Cause::Reported(failure)),
+            _ => {}
+        }
+    }
+
+    fn on_tick(&mut self) {
+        let timeout = self.job.config.options.timeout();
+        for host in self.job.fleet.tick(timeout) {
+            self.lose(
+                host,
+                format!("it was silent for {} s (--timeout)", timeout.as_secs_f64()),
+            );
+        }
+        if output::is_stdout_closed() {
+            self.blame.failed(Cause::OutputClosed);
+        }
+    }
+
+    fn on_message(&mut self, host: usize, message: FromAgent) {
+        let Supervisor {
+            config,
+            layout,
+            fleet,
+            console,
+            input,
+            ..
+        } = &mut *self.job;
+        let agent = fleet.agent(host).expect("it was just heard");
+        match message {
+            FromAgent::Ready(ready) => agent.set_ready(ready),
+            FromAgent::Refused { reason, status } => self.blame.failed(Cause::Refused {
+                host,
+                reason,
+                status,
+            }),
+            FromAgent::Started { instance, pid } => {
+                self.blame.started(instance, pid);
+                self.job.log(|| {
+                    format!(
+                        "started pid {pid} on {} with index {instance}",
+                        self.job.config.hosts[host].name
+                    )
+                });
+            }
+            FromAgent::Output {
+                instance,
+                stream,
+                bytes,
+            } => {
+                let is_shown = config.shows_output_of(instance, layout);
+                console.show(Piece {
+                    instance,
+                    stream,
+                    bytes,
+                    is_shown,
+                    from: agent.outbox().clone(),
+                });
+            }
+            FromAgent::Exited { instance, exit } => self.on_exit(instance, exit),
+            FromAgent::Stalled { instance } => self.blame.failed(Cause::Stalled(instance)),
+            FromAgent::Drained => agent.is_busy = false,
+            FromAgent::WantInput => input
+                .get_or_insert_with(Input::open)
+                .request(agent.outbox().clone()),
+            FromAgent::Signalled(signal) => self.on_signal(signal),
+            FromAgent::Heartbeat => {}
+        }
+    }
+
+    fn on_exit(&mut self, instance: u32, exit: Exit) {
+        let has_obeyed = self
+            .job
+            .interrupted_by
+            .is_some_and(|signal| Ending::Signal(signal).status() == exit.ending.status());
+        if !has_obeyed && exit.ending != Ending::Status(0) {
+            return self.blame.exited(instance, exit);
+        }
+        self.blame.finished(instance, exit);
+        if let Some(coordinator) = &self.coordinator {
+            coordinator.instance_exited(instance as usize);
+        }
+    }
+
+    fn lose(&mut self, host: usize, reason: String) {
+        let has_finished = self.phase != Phase::Connecting
+            && self
+                .job
+                .fleet
+                .agent(host)
+                .is_some_and(|agent| !agent.is_busy);
+        let complaints = self.job.fleet.abandon(host);
+        let instances = self.job.layout.instances_on(host);
+        if instances.is_empty() {
+            return;
+        }
+        self.lost_hosts.push(host);
+        if !has_finished {
+            self.blame.host_lost(
+                Cause::HostLost {
+                    host,
+                    reason,
+                    complaints,
+                },
+                instances,
+            );
+        }
+    }
+}
+
+async fn next_event(coordinator: &mut Option<Coordinator>) -> Event {
+    match coordinator {
+        Some(coordinator) => coordinator.next_event().await,
+        None => std::future::pending().await,
+    }
+}

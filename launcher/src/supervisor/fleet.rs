@@ -1,0 +1,238 @@
+//! The launcher's agents, one for each host.
+
+use std::io;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+use tokio::sync::mpsc;
+
+use crate::config::Config;
+use crate::link::{self, Heard, Link, Listener};
+use crate::nodes::Joined;
+use crate::protocol::{Beacon, Outbox, Ready, Route, ToAgent};
+use crate::silence::Silence;
+use crate::sys::{descendants, network};
+
+/// How long the agents get to clean up and go.
+const FAREWELL_WAIT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Fleet {
+    job_id: String,
+    agents: Vec<Option<Agent>>,
+    listener: Listener,
+    queue: mpsc::UnboundedReceiver<(u32, Heard)>,
+    beacon: Option<Beacon>,
+    /// Children from before `exec`, such as the `tee` in `> >(tee log)`. They are not the job's.
+    inherited: Vec<Pid>,
+    /// The names of the agents that were lost, and so may have left their scratch folders.
+    lost: Vec<String>,
+}
+
+pub(crate) struct Agent {
+    link: Link,
+    serial: u32,
+    name: String,
+    silence: Silence,
+    /// Known from the connection, for another node.
+    route: Option<Route>,
+    pub ready: Option<Ready>,
+    /// It has been started, and has not drained.
+    pub is_busy: bool,
+}
+
+impl Fleet {
+    pub fn new(job_id: &str, hosts: usize) -> io::Result<Self> {
+        let inherited = descendants::all()
+            .into_iter()
+            .map(|process| process.pid)
+            .collect();
+        descendants::adopt_orphans()?;
+        let (sender, queue) = mpsc::unbounded_channel();
+        Ok(Self {
+            job_id: job_id.into(),
+            agents: (0..hosts).map(|_| None).collect(),
+            listener: Listener {
+                serial: 0,
+                queue: sender,
+            },
+            queue,
+            beacon: None,
+            inherited,
+            lost: Vec::new(),
+        })
+    }
+
+    /// Starts an agent on `host`, unless it has one.
+    pub async fn connect(
+        &mut self,
+        host: usize,
+        config: &Config,
+        job_secret: &str,
+    ) -> io::Result<()> {
+        if self.agents[host].is_some() {
+            return Ok(());
+        }
+        let listener = self.next_listener();
+        let (name, link, beacon);
+        if config.is_own_host(host) {
+            // An agent that replaces this one finds the same scratch folder.
+            name = self.job_id.clone();
+            (link, beacon) = (Link::local(&name, listener)?, None);
+        } else {
+            if self.beacon.is_none() {
+                self.beacon = Some(network::light_beacon(&self.job_id, config.subnet()).await?);
+            }
+            // One that was cut off may still be there, and will remove its folder.
+            name = format!("{}-{}", self.job_id, listener.serial);
+            (link, beacon) = (
+                Link::remote(config, &config.hosts[host].name, &name, listener)?,
+                self.beacon.clone(),
+            );
+        }
+        link.outbox.send(link::setup(config, job_secret, beacon)?);
+        self.enlist(host, link, name, None);
+        Ok(())
+    }
+
+    pub fn admit(&mut self, node: Joined) {
+        let link = Link::node(node.stream, self.next_listener());
+        self.enlist(
+            node.rank,
+            link,
+            format!("{}-node", self.job_id),
+            Some(node.route),
+        );
+    }
+
+    fn next_listener(&mut self) -> Listener {
+        self.listener.serial += 1;
+        self.listener.clone()
+    }
+
+    fn enlist(&mut self, host: usize, link: Link, name: String, route: Option<Route>) {
+        let serial = self.listener.serial;
+        self.agents[host] = Some(Agent {
+            link,
+            serial,
+            name,
+            silence: Silence::default(),
+            route,
+            ready: None,
+            is_busy: false,
+        });
+    }
+
+    /// The next thing heard from a host. Nothing more is heard from an agent that was dropped.
+    pub async fn next(&mut self) -> (usize, Heard) {
+        loop {
+            let (serial, heard) = self.queue.recv().await.expect("the fleet holds a sender");
+            if let Some((host, agent)) = self.agents_mut().find(|(_, agent)| agent.serial == serial)
+            {
+                agent.silence.reset();
+                return (host, heard);
+            }
+        }
+    }
+
+    pub fn agent(&mut self, host: usize) -> Option<&mut Agent> {
+        self.agents[host].as_mut()
+    }
+
+    fn agents_mut(&mut self) -> impl Iterator<Item = (usize, &mut Agent)> {
+        self.agents
+            .iter_mut()
+            .enumerate()
+            .filter_map(|(host, agent)| Some((host, agent.as_mut()?)))
+    }
+
+    pub fn ready(&self, host: usize) -> Option<&Ready> {
+        self.agents[host].as_ref()?.ready.as_ref()
+    }
+
+    pub fn busy_hosts(&self) -> impl Iterator<Item = usize> + '_ {
+        (0..self.agents.len()).filter(|&host| {
+            self.agents[host]
+                .as_ref()
+                .is_some_and(|agent| agent.is_busy)
+        })
+    }
+
+    pub fn tell(&self, host: usize, message: ToAgent) {
+        if let Some(agent) = &self.agents[host] {
+            agent.link.outbox.send(message);
+        }
+    }
+
+    pub fn tell_all(&self, message: impl Fn() -> ToAgent) {
+        (0..self.agents.len()).for_each(|host| self.tell(host, message()));
+    }
+
+    /// Sends heartbeats, and returns the hosts that have been silent for `timeout`.
+    pub fn tick(&mut self, timeout: Duration) -> Vec<usize> {
+        self.tell_all(|| ToAgent::Heartbeat);
+        self.agents_mut()
+            .filter_map(|(host, agent)| agent.silence.tick(timeout).then_some(host))
+            .collect()
+    }
+
+    /// Gives up an agent, and returns what ssh had to say.
+    pub fn abandon(&mut self, host: usize) -> String {
+        let Some(agent) = self.agents[host].take() else {
+            return String::new();
+        };
+        let complaints = agent.link.complaints();
+        drop(agent.link);
+        self.lost.push(agent.name);
+        // A dead agent's processes are ours now. An ssh that detached itself is a connection
+        // that the user shares between commands.
+        let links: Vec<_> = self
+            .agents
+            .iter()
+            .flatten()
+            .filter_map(|agent| agent.link.pid())
+            .collect();
+        descendants::sweep(|child| {
+            links.contains(&child.pid) || self.inherited.contains(&child.pid) || child.name == "ssh"
+        });
+        complaints
+    }
+
+    /// Dismisses the agents, and waits until they have cleaned up.
+    pub async fn disband(&mut self, status: u8) {
+        self.tell_all(|| ToAgent::Finish { status });
+        // One that is still being reached has started nothing.
+        let unready: Vec<_> = self
+            .agents_mut()
+            .filter(|(_, agent)| agent.ready.is_none() && agent.route.is_none())
+            .map(|(host, _)| host)
+            .collect();
+        unready
+            .into_iter()
+            .for_each(|host| drop(self.abandon(host)));
+        let farewells = async {
+            while self.agents.iter().any(Option::is_some) {
+                if let (host, Heard::End(_)) = self.next().await {
+                    self.agents[host] = None;
+                }
+            }
+        };
+        let _ = tokio::time::timeout(FAREWELL_WAIT, farewells).await;
+        (0..self.agents.len()).for_each(|host| drop(self.abandon(host)));
+        for name in &self.lost {
+            let _ = std::fs::remove_dir_all(crate::agent::scratch_folder(name));
+        }
+    }
+}
+
+impl Agent {
+    pub fn outbox(&self) -> &Outbox<ToAgent> {
+        &self.link.outbox
+    }
+
+    pub fn set_ready(&mut self, ready: Ready) {
+        self.ready = Some(Ready {
+            route: self.route.or(ready.route),
+            ..ready
+        });
+    }
+}

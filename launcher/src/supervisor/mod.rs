@@ -1,0 +1,164 @@
+//! The launcher's main loop: start the job, watch it, and start it again or report.
+
+mod addresses;
+mod attempt;
+mod blame;
+pub(crate) mod fleet;
+mod input;
+mod report;
+mod restart;
+mod start;
+
+use std::io;
+
+use tokio::time::Interval;
+
+use self::attempt::Attempt;
+use self::fleet::Fleet;
+use self::input::Input;
+use self::report::Report;
+use self::restart::{Damage, Policy};
+use crate::config::{self, Config};
+use crate::layout::{Layout, counted};
+use crate::output::Console;
+use crate::protocol::{Ending, ToAgent};
+use crate::sys::signals::Signals;
+use crate::{nodes, secret, silence, sys};
+
+/// What lasts from one start of the job to the next.
+struct Supervisor {
+    config: Config,
+    job_id: String,
+    job_secret: String,
+    layout: Layout,
+    restart_count: u32,
+    fleet: Fleet,
+    console: Console,
+    signals: Signals,
+    ticker: Interval,
+    input: Option<Input>,
+    /// The signal that told the launcher to stop.
+    interrupted_by: Option<i32>,
+}
+
+/// Returns the exit status.
+pub(crate) async fn run(config: Config) -> io::Result<u8> {
+    let signals = Signals::catch_for_launcher()?;
+    sys::spawn::raise_file_limit();
+    let job_id = secret::random(8)?;
+    let mut supervisor = Supervisor {
+        job_secret: if config.node_rank.is_some() {
+            nodes::shared_secret()
+        } else {
+            secret::random(32)?
+        },
+        layout: config.layout.clone(),
+        restart_count: 0,
+        fleet: Fleet::new(&job_id, config.hosts.len())?,
+        console: Console::open(config.tags, config.log_dir.as_deref())?,
+        ticker: silence::ticker(config.options.timeout()),
+        input: None,
+        interrupted_by: None,
+        config,
+        job_id,
+        signals,
+    };
+    let report = match supervisor.gather_nodes().await {
+        Ok(()) => supervisor.run_until_over().await,
+        Err(report) => report,
+    };
+    supervisor.announce(&report.text);
+    supervisor.fleet.disband(report.status).await;
+    Ok(supervisor
+        .console
+        .close(report.status, &supervisor.signals)
+        .await)
+}
+
+impl Supervisor {
+    /// With `--nnodes`, waits for the other launchers, which each bring their instances.
+    async fn gather_nodes(&mut self) -> Result<(), Report> {
+        if self.config.node_rank.is_none() {
+            return Ok(());
+        }
+        let mut per_host = self.layout.per_host.clone();
+        let admit = |node: nodes::Joined| {
+            per_host[node.rank] = node.instances;
+            self.fleet.admit(node);
+        };
+        tokio::select! {
+            gathered = nodes::gather(&self.config, &self.job_id, &self.console, admit) => {
+                gathered.map_err(|message| Report::fatal(&message, 1))?;
+            }
+            signal = self.signals.next_ending() => return Err(Report::quiet(Ending::Signal(signal).status())),
+        }
+        self.layout = config::layout_for(&self.config.options, per_host)
+            .map_err(|error| Report::fatal(&error.to_string(), 2))?;
+        Ok(())
+    }
+
+    async fn run_until_over(&mut self) -> Report {
+        let policy = Policy {
+            max_restarts: self.config.options.max_restarts,
+            shrink_to: self
+                .config
+                .options
+                .min_instances
+                .filter(|&least| least < self.layout.instances()),
+            can_reconnect: self.config.node_rank.is_none(),
+        };
+        if self.config.shows_table() {
+            self.announce(&self.config.table(&self.layout));
+        }
+        loop {
+            let outcome = Attempt::new(self).run().await;
+            let mut report = outcome.report;
+            if !report.is_transient || self.interrupted_by.is_some() || policy.max_restarts == 0 {
+                return report;
+            }
+            let damage = Damage {
+                failed_instance: outcome.failed_instance,
+                lost_hosts: &outcome.lost_hosts,
+            };
+            match policy.next_layout(&self.layout, self.restart_count, &damage) {
+                Ok(layout) => self.restart_on(layout, &report),
+                Err(reason) => {
+                    report.text += &format!("\npoprun-rs: {reason}");
+                    return report;
+                }
+            }
+        }
+    }
+
+    fn restart_on(&mut self, layout: Layout, report: &Report) {
+        self.restart_count += 1;
+        self.announce(&format!(
+            "{}\npoprun-rs: restart {} of {}, with {}",
+            report.text,
+            self.restart_count,
+            self.config.options.max_restarts,
+            counted(layout.instances(), "instance"),
+        ));
+        if layout != self.layout && self.config.shows_table() {
+            self.announce(&self.config.table(&layout));
+        }
+        self.layout = layout;
+    }
+
+    /// Prints `text` here, and on every other node of `--nnodes`.
+    fn announce(&self, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        self.console.note(text.into());
+        if self.config.node_rank.is_some() {
+            self.fleet.tell_all(|| ToAgent::Note(text.into()));
+        }
+    }
+
+    fn log(&self, text: impl FnOnce() -> String) {
+        if self.config.options.verbose > 0 {
+            self.console.note(format!("poprun-rs: {}", text()));
+        }
+    }
+}

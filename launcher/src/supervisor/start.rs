@@ -1,0 +1,68 @@
+//! Opens the rendezvous, and tells each agent to start its instances.
+
+use std::io;
+use std::net::SocketAddr;
+
+use popdist::coordinator::Coordinator;
+
+use super::{Supervisor, addresses};
+use crate::protocol::{Job, Start, ToAgent};
+
+impl Supervisor {
+    /// Does nothing until every host in use is ready.
+    pub(super) fn start_if_ready(&mut self) -> io::Result<Option<Coordinator>> {
+        let hosts: Vec<_> = self.layout.hosts_in_use().collect();
+        let Some(ready) = hosts
+            .iter()
+            .map(|&host| self.fleet.ready(host))
+            .collect::<Option<Vec<_>>>()
+        else {
+            return Ok(None);
+        };
+        let addresses = addresses::choose(&ready);
+        let job = self.describe_job()?;
+        let listen_on = SocketAddr::new(addresses::to_listen_on(&addresses), 0);
+        let coordinator = Coordinator::bind(listen_on, &job.settings_of(0, &self.job_secret))
+            .map_err(io::Error::other)?;
+
+        // What the user said of the master describes the first host, which may be gone.
+        let (chosen_host, chosen_port) = if hosts[0] == 0 {
+            self.config.chosen_master()
+        } else {
+            (None, None)
+        };
+        let master_host = chosen_host.map_or(addresses[0].own.to_string(), String::from);
+        let master_port = chosen_port.unwrap_or(ready[0].free_port);
+        for (&host, addresses) in hosts.iter().zip(&addresses) {
+            let start = Start {
+                job: job.clone(),
+                host,
+                rendezvous: SocketAddr::new(addresses.launcher, coordinator.local_addr().port()),
+                address: (hosts.len() > 1).then_some(addresses.own),
+                master_host: master_host.clone(),
+                master_port,
+                check_master_port: host == 0 && chosen_port.is_some(),
+            };
+            let agent = self.fleet.agent(host).expect("it is ready");
+            agent.is_busy = true;
+            agent.outbox().send(ToAgent::Start(Box::new(start)));
+        }
+        Ok(Some(coordinator))
+    }
+
+    fn describe_job(&self) -> io::Result<Job> {
+        let options = &self.config.options;
+        Ok(Job {
+            id: self.job_id.clone(),
+            layout: self.layout.clone(),
+            restart_count: self.restart_count,
+            max_restarts: options.max_restarts,
+            nonce: crate::secret::random(16)?,
+            ipus_per_replica: options.ipus_per_replica.unwrap_or(1),
+            transport: options.transport.unwrap_or_default(),
+            timeout: options.timeout(),
+            collective_timeout: options.collective_timeout(),
+            subnet: self.config.subnet(),
+        })
+    }
+}

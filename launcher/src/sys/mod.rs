@@ -1,0 +1,8 @@
+//! What only Linux has.
+
+pub(crate) mod cpus;
+pub(crate) mod descendants;
+pub(crate) mod network;
+pub(crate) mod ports;
+pub(crate) mod signals;
+pub(crate) mod spawn;

@@ -1,0 +1,93 @@
+//! The launcher, with real processes on this host.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod cleanup;
+mod environment;
+mod failures;
+mod hosts;
+mod nodes;
+mod options;
+mod output;
+mod restarts;
+mod signals;
+
+use std::net::TcpListener;
+use std::os::fd::AsRawFd;
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use nix::sys::socket::sockopt::ReuseAddr;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket};
+use nix::unistd::Pid;
+
+/// Prints "up" once the script before it has run, then waits, and lets traps run.
+const UP_AND_WAIT: &str = "echo up; while :; do sleep 600 & wait $!; done";
+
+/// Each instance runs `script` in a shell, where `$POPRUN` is the binary.
+fn shell(options: &str, script: &str) -> Command {
+    in_shell(common::poprun(options), script)
+}
+
+fn in_shell(mut launcher: Command, script: &str) -> Command {
+    launcher.args([
+        "-x",
+        &format!("POPRUN={}", common::BINARY),
+        "sh",
+        "-c",
+        script,
+    ]);
+    launcher
+}
+
+/// A user's own shell runs `script`, where `$0` is the binary.
+fn from_shell(script: &str) -> Command {
+    let mut command = common::command("sh", "-c");
+    command.args([script, common::BINARY]);
+    command
+}
+
+/// The kernel's letter for what a process is doing: `T` is stopped.
+fn state_of(pid: Pid) -> Option<char> {
+    stat_field(pid, 0)?.chars().next()
+}
+
+fn parent_of(pid: Pid) -> Pid {
+    Pid::from_raw(stat_field(pid, 1).unwrap().parse().unwrap())
+}
+
+fn stat_field(pid: Pid, index: usize) -> Option<String> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit_once(") ")?
+        .1
+        .split(' ')
+        .nth(index)
+        .map(String::from)
+}
+
+/// A port below those that the system and the launcher pick from, which no other test gets.
+fn free_port() -> u16 {
+    static HANDED_OUT: AtomicU32 = AtomicU32::new(0);
+    loop {
+        let turn = HANDED_OUT.fetch_add(1, Ordering::Relaxed);
+        let port = 10_000 + ((std::process::id() % 250 * 32 + turn) % 9000) as u16;
+        // It must not listen: a child that another thread is starting holds a copy for a while.
+        let probe = socket(
+            AddressFamily::Inet,
+            SockType::Stream,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        )
+        .unwrap();
+        setsockopt(&probe, ReuseAddr, &true).unwrap();
+        if bind(probe.as_raw_fd(), &SockaddrIn::new(127, 0, 0, 1, port)).is_ok() {
+            return port;
+        }
+    }
+}
+
+fn occupy_port() -> (TcpListener, u16) {
+    let port = free_port();
+    (TcpListener::bind(("127.0.0.1", port)).unwrap(), port)
+}
