@@ -4,7 +4,9 @@ mod console;
 pub mod data;
 mod instance;
 mod link;
+pub mod metrics;
 mod options;
+pub mod scoring;
 mod train;
 
 use std::process::ExitCode;

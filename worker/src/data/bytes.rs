@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 /// The most that one compressed array or file may expand to.
-const EXPANDED_BYTES_MAX: u64 = 4 << 30;
+pub const EXPANDED_BYTES_MAX: u64 = 4 << 30;
 /// Deflate cannot shrink anything by more than this factor.
 pub const DEFLATE_RATIO_MAX: u64 = 1032;
 /// Expanded data larger than this goes to a temporary file.

@@ -1,0 +1,175 @@
+//! Finished metrics, for programs and for people.
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::Tally;
+use crate::data::{Target, excerpt};
+
+const MATRIX_CLASSES_MAX: usize = 1024;
+/// With more classes than this, the per-class table is left to `--json`.
+const TABLE_CLASSES_MAX: usize = 30;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Metrics {
+    pub samples: u64,
+    pub correct: Option<u64>,
+    pub accuracy: Option<f64>,
+    /// The mean cross-entropy, or the mean squared error.
+    pub loss: f64,
+    #[serde(flatten)]
+    pub classes: Option<ClassMetrics>,
+    #[serde(flatten)]
+    pub errors: Option<ErrorMetrics>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ClassMetrics {
+    pub top5_accuracy: f64,
+    /// `None` for a class that was never predicted.
+    pub precision: Vec<Option<f64>>,
+    /// `None` for a class that has no samples.
+    pub recall: Vec<Option<f64>>,
+    /// A row for each true class and a column for each predicted one, unless there are too many.
+    pub confusion_matrix: Option<Vec<Vec<u64>>>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ErrorMetrics {
+    pub mse: f64,
+    pub mae: f64,
+}
+
+impl Tally {
+    pub fn finish(&self, target: Target) -> Result<Metrics> {
+        if let Some(row) = self.first_non_finite {
+            bail!(
+                "the loss of sample {row} is NaN or infinite: check its values and the model's weights"
+            );
+        }
+        let (samples, count) = (self.samples, self.samples as f64);
+        let blank = Metrics {
+            samples,
+            correct: None,
+            accuracy: None,
+            loss: 0.0,
+            classes: None,
+            errors: None,
+        };
+        Ok(match target {
+            Target::Classes(classes) => {
+                let hits = self
+                    .confusion
+                    .iter()
+                    .filter(|((label, best), _)| label == best);
+                let correct = hits.map(|(_, count)| count).sum();
+                Metrics {
+                    correct: Some(correct),
+                    accuracy: Some(correct as f64 / count),
+                    loss: self.loss.value() / count,
+                    classes: Some(self.class_metrics(classes)),
+                    ..blank
+                }
+            }
+            Target::Values(width) => {
+                let [mse, mae] = [&self.loss, &self.absolute_error]
+                    .map(|sum| sum.value() / (count * width as f64));
+                Metrics {
+                    loss: mse,
+                    errors: Some(ErrorMetrics { mse, mae }),
+                    ..blank
+                }
+            }
+        })
+    }
+
+    fn class_metrics(&self, classes: usize) -> ClassMetrics {
+        let (mut labelled, mut predicted) = (vec![0; classes], vec![0; classes]);
+        for (&(label, best), count) in &self.confusion {
+            labelled[label] += count;
+            predicted[best] += count;
+        }
+        let count = |label, best| self.confusion.get(&(label, best)).copied().unwrap_or(0);
+        let share_of = |totals: Vec<u64>| {
+            let share =
+                |(class, total)| (total > 0).then(|| count(class, class) as f64 / total as f64);
+            totals.into_iter().enumerate().map(share).collect()
+        };
+        let row = |label| (0..classes).map(|best| count(label, best)).collect();
+        ClassMetrics {
+            top5_accuracy: self.among_top_five as f64 / self.samples as f64,
+            precision: share_of(predicted),
+            recall: share_of(labelled),
+            confusion_matrix: (classes <= MATRIX_CLASSES_MAX)
+                .then(|| (0..classes).map(row).collect()),
+        }
+    }
+}
+
+impl Metrics {
+    /// One line with the main figures.
+    pub fn summary(&self) -> String {
+        let Self { samples, loss, .. } = self;
+        match (self.correct, &self.classes, self.errors) {
+            (Some(correct), Some(classes), _) => format!(
+                "accuracy {} ({correct} of {samples}), top-5 {}, loss {loss:.6}",
+                percent(self.accuracy),
+                percent(Some(classes.top5_accuracy))
+            ),
+            (_, _, Some(ErrorMetrics { mse, mae })) => {
+                format!(
+                    "mean squared error {}, mean absolute error {} ({samples} samples)",
+                    mse as f32, mae as f32
+                )
+            }
+            _ => format!("loss {loss:.6} ({samples} samples)"),
+        }
+    }
+
+    /// Each class's precision, recall and row of the confusion matrix, if there are few classes.
+    pub fn class_table(&self, names: Option<&[String]>) -> Option<String> {
+        let classes = self.classes.as_ref()?;
+        let matrix = classes
+            .confusion_matrix
+            .as_ref()
+            .filter(|rows| rows.len() <= TABLE_CLASSES_MAX)?;
+        let name = |class: usize| match names {
+            Some(names) => format!("{class:>2} {}", excerpt(&names[class])),
+            None => format!("{class:>2}"),
+        };
+        let name_width = (0..matrix.len())
+            .map(|class| name(class).chars().count())
+            .max()?
+            .max(5);
+        let width = matrix.iter().flatten().max()?.to_string().len().max(2) + 1;
+        let line = |name: &str, precision: &str, recall: &str, counts: &[u64]| {
+            let counts: String = counts
+                .iter()
+                .map(|count| format!("{count:>width$}"))
+                .collect();
+            format!("{name:name_width$} {precision:>9} {recall:>7}  {counts}")
+        };
+        let heading = line(
+            "class",
+            "precision",
+            "recall",
+            &Vec::from_iter(0..matrix.len() as u64),
+        );
+        let rows = matrix.iter().enumerate().map(|(class, counts)| {
+            line(
+                &name(class),
+                &percent(classes.precision[class]),
+                &percent(classes.recall[class]),
+                counts,
+            )
+        });
+        Some(format!(
+            "{heading}  ← predicted\n{}",
+            rows.collect::<Vec<_>>().join("\n")
+        ))
+    }
+}
+
+fn percent(share: Option<f64>) -> String {
+    share.map_or("-".into(), |share| format!("{:.2}%", 100.0 * share))
+}
