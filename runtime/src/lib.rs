@@ -37,6 +37,7 @@ mod graph;
 mod groups;
 mod kernels;
 mod link;
+pub mod onnx;
 mod ops;
 mod optimizer;
 mod program;

@@ -197,7 +197,7 @@ impl Builder {
         Ok(())
     }
 
-    fn add_tensor(
+    pub(crate) fn add_tensor(
         &mut self,
         name: &str,
         dtype: DType,

@@ -66,18 +66,13 @@ fn nll(program: &mut Program, call: &Call) -> Lowered {
     if call.flag("input_is_log_probability", false)? {
         return labelled(program, call, x, Neg);
     }
-    labelled(
-        program,
-        call,
-        x,
-        Surprise {
-            floor: if x.dtype == DType::F16 {
-                6.104e-5
-            } else {
-                1e-7
-            },
-        },
-    )
+    let floor = probability_floor(x.dtype);
+    labelled(program, call, x, Surprise { floor })
+}
+
+/// The least probability whose logarithm `NllLoss` takes.
+pub(crate) fn probability_floor(dtype: DType) -> f32 {
+    if dtype == DType::F16 { 6.104e-5 } else { 1e-7 }
 }
 
 /// `-ln(max(p, floor))`. Below the floor it keeps the floor's slope, so learning goes on.

@@ -7,6 +7,7 @@ mod call;
 mod window;
 
 pub(crate) use call::Call;
+pub(crate) use loss::probability_floor;
 
 use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, Node};

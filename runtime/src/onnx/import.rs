@@ -1,0 +1,184 @@
+//! From a [`Model`] and its inputs' shapes to a [`Graph`].
+
+use super::rebatch::Original;
+use super::{Model, Op, Port};
+use crate::error::{Result, ensure, invalid};
+use crate::graph::Role;
+use crate::{Builder, Graph, Tensor, TensorId, VariableSettings};
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+/// Their later outputs are by-products, which exporters often name and never read.
+const WITH_OPTIONAL_OUTPUTS: [&str; 4] = [
+    "BatchNormalization",
+    "Dropout",
+    "LayerNormalization",
+    "MaxPool",
+];
+
+impl Model {
+    /// The graph for inputs of these shapes, given in order and with their batch axis.
+    ///
+    /// Weights become variables under their own names, and whatever depends only on constants and
+    /// shapes is computed here. A model that was saved with a fixed batch size takes another, if
+    /// its samples stay apart on the first axis.
+    pub fn graph(&self, shapes: &[Vec<usize>]) -> Result<Graph> {
+        let declared = self.declared_shapes(shapes)?;
+        let mut model = self.clone();
+        model.prune();
+        let as_declared = model.import(&declared, None)?;
+        if declared == shapes {
+            return Ok(as_declared.builder.finish());
+        }
+        let original = Original::new(as_declared, shapes[0][0]);
+        let rebatched = model
+            .import(shapes, Some(&original))
+            .map_err(|error| original.explain(error))?;
+        Ok(rebatched.builder.finish())
+    }
+
+    /// `shapes`, with the batch size that the model fixes, if it does.
+    fn declared_shapes(&self, shapes: &[Vec<usize>]) -> Result<Vec<Vec<usize>>> {
+        ensure!(
+            shapes.len() == self.inputs.len(),
+            "the model has {} input(s), not {}",
+            self.inputs.len(),
+            shapes.len()
+        );
+        // The batch size that the model fixes, and the one that is wanted.
+        let batch = |port: &Port, shape: &[usize]| Some(((*port.shape.first()?)?, *shape.first()?));
+        let change = self.inputs.first().and_then(|port| batch(port, &shapes[0]));
+        let change = change.filter(|&(fixed, wanted)| fixed > 0 && wanted > 0);
+        let declare = |(port, shape): (&Port, &Vec<usize>)| {
+            let mut declared = shape.clone();
+            if let Some((fixed, _)) = change.filter(|_| batch(port, shape) == change) {
+                declared[0] = fixed;
+            }
+            let mut sizes = port.shape.iter().zip(&declared);
+            ensure!(
+                port.shape.len() == shape.len()
+                    && sizes.all(|(own, given)| own.is_none_or(|own| own == *given)),
+                "input `{}` has the shape {}, not {shape:?}",
+                port.name,
+                port.describe_shape()
+            );
+            Ok(declared)
+        };
+        self.inputs.iter().zip(shapes).map(declare).collect()
+    }
+
+    fn import(&self, shapes: &[Vec<usize>], original: Option<&Original>) -> Result<Importer> {
+        let mut importer = Importer {
+            builder: Builder::new(),
+            ids: HashMap::new(),
+            opset: self.opset,
+        };
+        for (port, shape) in self.inputs.iter().zip(shapes) {
+            let id = importer.builder.input(&port.name, port.dtype, shape)?;
+            importer.define(&port.name, id)?;
+        }
+        for own in &self.initializers {
+            let (name, value) = (&own.name, Arc::clone(&own.value));
+            let role = if own.is_weight && value.dtype().is_float() {
+                Role::Variable(value, VariableSettings::default())
+            } else {
+                Role::Constant(value)
+            };
+            let (dtype, shape) = (own.value.dtype(), own.value.shape());
+            let id = importer.builder.add_tensor(name, dtype, shape, role)?;
+            importer.define(name, id)?;
+        }
+        let needed = self.needed();
+        for op in &self.ops {
+            importer
+                .add(op, &needed, original)
+                .map_err(|error| error.within(op.describe()))?;
+        }
+        for port in &self.outputs {
+            let id = importer.find(&port.name)?;
+            importer.builder.output(id)?;
+        }
+        Ok(importer)
+    }
+}
+
+impl Port {
+    fn describe_shape(&self) -> String {
+        let sizes = self.shape.iter().zip(&self.symbols);
+        let sizes = sizes.map(|(size, symbol)| match (size, symbol) {
+            (Some(size), _) => size.to_string(),
+            (None, symbol) => symbol.as_deref().unwrap_or("any").to_owned(),
+        });
+        format!("[{}]", sizes.collect::<Vec<_>>().join(", "))
+    }
+}
+
+pub(super) struct Importer {
+    pub(super) builder: Builder,
+    pub(super) ids: HashMap<String, TensorId>,
+    pub(super) opset: i64,
+}
+
+impl Importer {
+    fn define(&mut self, name: &str, id: TensorId) -> Result<()> {
+        let earlier = self.ids.insert(name.to_owned(), id);
+        ensure!(earlier.is_none(), "tensor `{name}` is defined twice");
+        // A constant that an upgrade added may have taken the name; it then gives way.
+        if let Some(holder) = self
+            .builder
+            .graph()
+            .tensor(name)
+            .ok()
+            .filter(|it| *it != id)
+        {
+            let other = self.builder.fresh_name("constant");
+            self.builder.rename(holder, &other)?;
+        }
+        self.builder.rename(id, name)
+    }
+
+    fn find(&self, name: &str) -> Result<TensorId> {
+        let id = self.ids.get(name).copied();
+        id.ok_or_else(|| invalid!("tensor `{name}` is read, but no earlier node makes it"))
+    }
+
+    pub(super) fn shape(&self, id: TensorId) -> &[usize] {
+        &self.builder.graph().tensors[id.index].shape
+    }
+
+    pub(super) fn constant(&mut self, value: impl Into<Tensor>) -> Result<TensorId> {
+        let name = self.builder.fresh_name("constant");
+        self.builder.constant(&name, value)
+    }
+
+    pub(super) fn shape_constant(&mut self, shape: &[usize]) -> Result<TensorId> {
+        self.constant(ndarray::Array1::from_iter(
+            shape.iter().map(|&size| size as i64),
+        ))
+    }
+
+    fn add(
+        &mut self,
+        op: &Op,
+        needed: &HashSet<String>,
+        original: Option<&Original>,
+    ) -> Result<()> {
+        let find = |name: &String| (!name.is_empty()).then(|| self.find(name)).transpose();
+        let mut inputs = op.inputs.iter().map(find).collect::<Result<Vec<_>>>()?;
+        let mut count = op.outputs.len();
+        if WITH_OPTIONAL_OUTPUTS.contains(&op.op_type.as_str()) {
+            let last = op.outputs.iter().rposition(|name| needed.contains(name));
+            count = last.map_or(1, |last| last + 1);
+        }
+        if let Some(original) = original {
+            original.adapt(self, op, &mut inputs)?;
+        }
+        let outputs = self.add_upgraded(op, inputs, count)?;
+        for (name, id) in op.outputs.iter().zip(outputs) {
+            if !name.is_empty() {
+                self.define(name, id)?;
+            }
+        }
+        original.map_or(Ok(()), |original| original.check(self, op))
+    }
+}

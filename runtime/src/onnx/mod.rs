@@ -1,0 +1,262 @@
+//! Reads and writes ONNX models.
+//!
+//! A [`Model`] may have symbolic sizes. It gives a [`Graph`] once they are chosen.
+//!
+//! ```
+//! use poprun_runtime::{Attributes, DType, ndarray::array, onnx::Model};
+//!
+//! let mut model = Model::new();
+//! model.add_input("x", DType::F32, &[None, Some(2)]);
+//! model.add_weight("w", array![[1.0f32], [2.0]]);
+//! model.add_node("MatMul", &["x", "w"], &["y"], Attributes::new());
+//! model.add_output("y");
+//!
+//! let graph = Model::from_bytes(&model.to_bytes()?)?.graph(&[vec![32, 2]])?;
+//! assert_eq!(graph.info(graph.outputs()[0])?.shape(), [32, 1]);
+//! # Ok::<(), poprun_runtime::Error>(())
+//! ```
+
+mod export;
+mod external;
+mod head;
+mod import;
+mod proto;
+mod read;
+mod rebatch;
+mod tensors;
+mod upgrade;
+mod weights;
+mod write;
+
+use crate::error::{Result, ensure, invalid};
+use crate::{Attributes, DType, NamedTensors, Tensor};
+use std::collections::HashSet;
+use std::sync::Arc;
+
+#[cfg(doc)]
+use crate::Graph;
+
+/// The opset of the models that are made here: the first to have all our ops.
+const OWN_OPSET: i64 = 20;
+/// The file format's version that came with that opset.
+const OWN_IR_VERSION: i64 = 9;
+
+/// An input or output, as the model declares it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    name: String,
+    dtype: DType,
+    shape: Vec<Option<usize>>,
+    /// The name of each symbolic size, where it has one.
+    symbols: Vec<Option<String>>,
+    /// Whether the type and the shape are known. An output may leave them out.
+    declared: bool,
+}
+
+impl Port {
+    /// A port whose first axis, if it is symbolic, is the batch.
+    fn new(name: &str, dtype: DType, shape: &[Option<usize>]) -> Self {
+        let symbol = |axis| (axis == 0 && shape[0].is_none()).then(|| "batch".to_owned());
+        Self {
+            name: name.to_owned(),
+            dtype,
+            shape: shape.to_vec(),
+            symbols: (0..shape.len()).map(symbol).collect(),
+            declared: true,
+        }
+    }
+
+    fn undeclared(name: &str) -> Self {
+        Self {
+            declared: false,
+            ..Self::new(name, DType::F32, &[])
+        }
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis; `None` is symbolic. It is empty for an output that declares none.
+    pub fn shape(&self) -> &[Option<usize>] {
+        &self.shape
+    }
+}
+
+/// A tensor whose value the model holds.
+#[derive(Clone, Debug)]
+struct Initializer {
+    name: String,
+    value: Arc<Tensor>,
+    /// Whether it becomes a variable, rather than a constant.
+    is_weight: bool,
+}
+
+/// A node, with the meaning that it has in the model's opset. An empty name is a tensor left out.
+#[derive(Clone, Debug)]
+struct Op {
+    op_type: String,
+    inputs: Vec<String>,
+    outputs: Vec<String>,
+    attributes: Attributes,
+}
+
+impl Op {
+    fn new(op_type: &str, inputs: &[&str], outputs: &[&str], attributes: Attributes) -> Self {
+        let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
+        Self {
+            op_type: op_type.to_owned(),
+            inputs: owned(inputs),
+            outputs: owned(outputs),
+            attributes,
+        }
+    }
+
+    fn input(&self, index: usize) -> &str {
+        self.inputs.get(index).map_or("", String::as_str)
+    }
+
+    fn output(&self) -> &str {
+        self.outputs.first().map_or("", String::as_str)
+    }
+}
+
+/// An ONNX model. Clones share their weights.
+#[derive(Clone, Debug)]
+pub struct Model {
+    opset: i64,
+    ir_version: i64,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    initializers: Vec<Initializer>,
+    ops: Vec<Op>,
+}
+
+impl Default for Model {
+    fn default() -> Self {
+        Self {
+            opset: OWN_OPSET,
+            ir_version: OWN_IR_VERSION,
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            initializers: Vec::new(),
+            ops: Vec::new(),
+        }
+    }
+}
+
+impl Model {
+    /// An empty model of opset 20, to assemble. Mistakes show when its graph is built.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The tensors that the host supplies.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The results.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// Adds an input. A size of `None` is symbolic.
+    pub fn add_input(&mut self, name: &str, dtype: DType, shape: &[Option<usize>]) {
+        self.inputs.push(Port::new(name, dtype, shape));
+    }
+
+    /// Adds a float tensor that training changes.
+    pub fn add_weight(&mut self, name: &str, value: impl Into<Tensor>) {
+        self.add_initializer(name, Arc::new(value.into()), true);
+    }
+
+    /// Adds a tensor that never changes.
+    pub fn add_constant(&mut self, name: &str, value: impl Into<Tensor>) {
+        self.add_initializer(name, Arc::new(value.into()), false);
+    }
+
+    fn add_initializer(&mut self, name: &str, value: Arc<Tensor>, is_weight: bool) {
+        self.initializers.push(Initializer {
+            name: name.to_owned(),
+            value,
+            is_weight,
+        });
+    }
+
+    /// Adds an op after those that it reads from. An empty name leaves an optional input out.
+    pub fn add_node(
+        &mut self,
+        op_type: &str,
+        inputs: &[&str],
+        outputs: &[&str],
+        attributes: Attributes,
+    ) {
+        self.ops.push(Op::new(op_type, inputs, outputs, attributes));
+    }
+
+    /// Marks a tensor as a result.
+    pub fn add_output(&mut self, name: &str) {
+        self.outputs.push(Port::undeclared(name));
+    }
+
+    /// Replaces the named weights, as a session hands them back. An error changes nothing.
+    pub fn set_weights(&mut self, weights: &NamedTensors) -> Result<()> {
+        let mut initializers = self.initializers.clone();
+        for (name, value) in weights {
+            let found = initializers
+                .iter_mut()
+                .find(|own| own.is_weight && own.name == *name);
+            let own = found.ok_or_else(|| invalid!("the model has no weight `{name}`"))?;
+            let (dtype, shape) = (own.value.dtype(), own.value.shape());
+            ensure!(
+                value.dtype().is_float() && value.shape() == shape,
+                "weight `{name}` must be {dtype}{shape:?}, not {}{:?}",
+                value.dtype(),
+                value.shape()
+            );
+            own.value = Arc::new(tensors::floats_as(value.to_f32(), dtype));
+        }
+        self.initializers = initializers;
+        Ok(())
+    }
+
+    /// The names that the outputs depend on, with their own.
+    fn needed(&self) -> HashSet<String> {
+        let mut needed: HashSet<_> = self.outputs.iter().map(|port| port.name.clone()).collect();
+        for op in self.ops.iter().rev() {
+            if op.outputs.iter().any(|output| needed.contains(output)) {
+                needed.extend(op.inputs.iter().filter(|name| !name.is_empty()).cloned());
+            }
+        }
+        needed
+    }
+
+    /// Drops the ops and initializers that no output depends on.
+    fn prune(&mut self) {
+        let needed = self.needed();
+        self.ops
+            .retain(|op| op.outputs.iter().any(|output| needed.contains(output)));
+        self.initializers.retain(|own| needed.contains(&own.name));
+    }
+
+    /// `stem`, or a name like it if that is taken.
+    fn fresh_name(&self, stem: &str) -> String {
+        let is_taken = |name: &String| {
+            self.inputs.iter().any(|port| port.name == *name)
+                || self.initializers.iter().any(|own| own.name == *name)
+                || self.ops.iter().any(|op| op.outputs.contains(name))
+        };
+        let numbered = (2..).map(|number| format!("{stem}_{number}"));
+        std::iter::once(stem.to_owned())
+            .chain(numbered)
+            .find(|name| !is_taken(name))
+            .expect("names never run out")
+    }
+}

@@ -1,0 +1,153 @@
+//! The messages of `onnx.proto`, cut down to the fields that are used. Decoding skips the others.
+
+use prost::Message;
+use prost::bytes::Bytes;
+
+#[derive(Message)]
+pub(super) struct ModelProto {
+    #[prost(int64, tag = 1)]
+    pub(super) ir_version: i64,
+    #[prost(string, tag = 2)]
+    pub(super) producer_name: String,
+    #[prost(message, optional, tag = 7)]
+    pub(super) graph: Option<GraphProto>,
+    #[prost(message, repeated, tag = 8)]
+    pub(super) opset_import: Vec<OperatorSetId>,
+}
+
+#[derive(Message)]
+pub(super) struct OperatorSetId {
+    #[prost(string, tag = 1)]
+    pub(super) domain: String,
+    #[prost(int64, tag = 2)]
+    pub(super) version: i64,
+}
+
+#[derive(Message)]
+pub(super) struct GraphProto {
+    #[prost(message, repeated, tag = 1)]
+    pub(super) node: Vec<NodeProto>,
+    #[prost(string, tag = 2)]
+    pub(super) name: String,
+    #[prost(message, repeated, tag = 5)]
+    pub(super) initializer: Vec<TensorProto>,
+    #[prost(message, repeated, tag = 11)]
+    pub(super) input: Vec<ValueInfo>,
+    #[prost(message, repeated, tag = 12)]
+    pub(super) output: Vec<ValueInfo>,
+    #[prost(bytes = "bytes", repeated, tag = 15)]
+    pub(super) sparse_initializer: Vec<Bytes>,
+}
+
+#[derive(Message)]
+pub(super) struct NodeProto {
+    #[prost(string, repeated, tag = 1)]
+    pub(super) input: Vec<String>,
+    #[prost(string, repeated, tag = 2)]
+    pub(super) output: Vec<String>,
+    #[prost(string, tag = 4)]
+    pub(super) op_type: String,
+    #[prost(message, repeated, tag = 5)]
+    pub(super) attribute: Vec<AttributeProto>,
+    #[prost(string, tag = 7)]
+    pub(super) domain: String,
+}
+
+#[derive(Message)]
+pub(super) struct AttributeProto {
+    #[prost(string, tag = 1)]
+    pub(super) name: String,
+    #[prost(float, optional, tag = 2)]
+    pub(super) float: Option<f32>,
+    #[prost(int64, optional, tag = 3)]
+    pub(super) int: Option<i64>,
+    #[prost(bytes = "vec", optional, tag = 4)]
+    pub(super) text: Option<Vec<u8>>,
+    #[prost(message, optional, boxed, tag = 5)]
+    pub(super) tensor: Option<Box<TensorProto>>,
+    #[prost(float, repeated, packed = false, tag = 7)]
+    pub(super) floats: Vec<f32>,
+    #[prost(int64, repeated, packed = false, tag = 8)]
+    pub(super) ints: Vec<i64>,
+    #[prost(int32, tag = 20)]
+    pub(super) kind: i32,
+}
+
+/// The values of [`AttributeProto::kind`].
+pub(super) mod kind {
+    pub(crate) const FLOAT: i32 = 1;
+    pub(crate) const INT: i32 = 2;
+    pub(crate) const TEXT: i32 = 3;
+    pub(crate) const TENSOR: i32 = 4;
+    pub(crate) const FLOATS: i32 = 6;
+    pub(crate) const INTS: i32 = 7;
+}
+
+#[derive(Message)]
+pub(super) struct TensorProto {
+    #[prost(int64, repeated, packed = false, tag = 1)]
+    pub(super) dims: Vec<i64>,
+    #[prost(int32, tag = 2)]
+    pub(super) data_type: i32,
+    #[prost(float, repeated, tag = 4)]
+    pub(super) float_data: Vec<f32>,
+    #[prost(int32, repeated, tag = 5)]
+    pub(super) int32_data: Vec<i32>,
+    #[prost(int64, repeated, tag = 7)]
+    pub(super) int64_data: Vec<i64>,
+    #[prost(string, tag = 8)]
+    pub(super) name: String,
+    #[prost(bytes = "bytes", optional, tag = 9)]
+    pub(super) raw_data: Option<Bytes>,
+    #[prost(double, repeated, tag = 10)]
+    pub(super) double_data: Vec<f64>,
+    #[prost(message, repeated, tag = 13)]
+    pub(super) external_data: Vec<Entry>,
+    /// Zero unless the data lies in another file.
+    #[prost(int32, tag = 14)]
+    pub(super) data_location: i32,
+}
+
+#[derive(Message)]
+pub(super) struct Entry {
+    #[prost(string, tag = 1)]
+    pub(super) key: String,
+    #[prost(string, tag = 2)]
+    pub(super) value: String,
+}
+
+#[derive(Message)]
+pub(super) struct ValueInfo {
+    #[prost(string, tag = 1)]
+    pub(super) name: String,
+    #[prost(message, optional, tag = 2)]
+    pub(super) kind: Option<TypeProto>,
+}
+
+#[derive(Message)]
+pub(super) struct TypeProto {
+    #[prost(message, optional, tag = 1)]
+    pub(super) tensor_type: Option<TensorType>,
+}
+
+#[derive(Message)]
+pub(super) struct TensorType {
+    #[prost(int32, tag = 1)]
+    pub(super) elem_type: i32,
+    #[prost(message, optional, tag = 2)]
+    pub(super) shape: Option<Shape>,
+}
+
+#[derive(Message)]
+pub(super) struct Shape {
+    #[prost(message, repeated, tag = 1)]
+    pub(super) dim: Vec<Dimension>,
+}
+
+#[derive(Message)]
+pub(super) struct Dimension {
+    #[prost(int64, optional, tag = 1)]
+    pub(super) value: Option<i64>,
+    #[prost(string, optional, tag = 2)]
+    pub(super) symbol: Option<String>,
+}

@@ -1,0 +1,148 @@
+//! Tensors as ONNX stores them.
+
+use super::external::ExternalData;
+use super::proto::TensorProto;
+use crate::error::{Result, ensure, invalid};
+use crate::tensor::{DType, Element, Tensor, checked_len};
+use half::f16;
+use ndarray::{ArrayD, IxDyn};
+
+const DOUBLE: i64 = 11;
+
+/// ONNX's first element types, by their number.
+const TYPE_NAMES: [&str; 17] = [
+    "undefined",
+    "float",
+    "uint8",
+    "int8",
+    "uint16",
+    "int16",
+    "int32",
+    "int64",
+    "string",
+    "bool",
+    "float16",
+    "double",
+    "uint32",
+    "uint64",
+    "complex64",
+    "complex128",
+    "bfloat16",
+];
+
+/// The type that stands for ONNX's `code`. Doubles are read as `f32`.
+pub(super) fn element_type(code: i64) -> Result<DType> {
+    if code == DOUBLE {
+        return Ok(DType::F32);
+    }
+    DType::from_onnx_code(code).map_err(|error| match TYPE_NAMES.get(code as usize) {
+        Some(name) => invalid!("its element type {name} is not supported"),
+        None => error,
+    })
+}
+
+pub(super) fn floats_as(values: ArrayD<f32>, dtype: DType) -> Tensor {
+    match dtype {
+        DType::F16 => values.mapv(f16::from_f32).into(),
+        _ => values.into(),
+    }
+}
+
+pub(super) fn decode(proto: &TensorProto, external: &mut ExternalData) -> Result<Tensor> {
+    let code = i64::from(proto.data_type);
+    let dtype = element_type(code)?;
+    let shape: Result<Vec<usize>, _> = proto.dims.iter().map(|&size| size.try_into()).collect();
+    let shape = shape.map_err(|_| invalid!("its shape {:?} has a negative size", proto.dims))?;
+    let width = match dtype {
+        _ if code == DOUBLE => 8,
+        DType::U8 | DType::Bool => 1,
+        DType::F16 => 2,
+        DType::F32 | DType::I32 => 4,
+        DType::I64 => 8,
+    };
+    let byte_count = checked_len(&shape)? * width;
+    let from_file;
+    let raw = if proto.data_location == 0 {
+        proto.raw_data.as_deref()
+    } else {
+        from_file = external.read(&proto.external_data, byte_count)?;
+        Some(&from_file[..])
+    };
+    let Some(raw) = raw else {
+        return from_fields(proto, dtype, &shape);
+    };
+    ensure!(
+        raw.len() == byte_count,
+        "its shape {shape:?} needs {byte_count} bytes, but it has {}",
+        raw.len()
+    );
+    match dtype {
+        _ if code == DOUBLE => from_raw(&shape, raw, |bytes| f64::from_le_bytes(bytes) as f32),
+        DType::F32 => from_raw(&shape, raw, f32::from_le_bytes),
+        DType::F16 => from_raw(&shape, raw, f16::from_le_bytes),
+        DType::I64 => from_raw(&shape, raw, i64::from_le_bytes),
+        DType::I32 => from_raw(&shape, raw, i32::from_le_bytes),
+        DType::U8 => from_raw(&shape, raw, u8::from_le_bytes),
+        DType::Bool => from_raw(&shape, raw, |[byte]| byte != 0),
+    }
+}
+
+fn from_raw<T: Element, const N: usize>(
+    shape: &[usize],
+    raw: &[u8],
+    convert: impl Fn([u8; N]) -> T,
+) -> Result<Tensor> {
+    assemble(shape, raw.as_chunks().0, convert)
+}
+
+fn from_fields(proto: &TensorProto, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let words = &proto.int32_data;
+    match dtype {
+        _ if i64::from(proto.data_type) == DOUBLE => {
+            assemble(shape, &proto.double_data, |value| value as f32)
+        }
+        DType::F32 => assemble(shape, &proto.float_data, |value| value),
+        DType::I64 => assemble(shape, &proto.int64_data, |value| value),
+        DType::F16 => assemble(shape, words, |word| f16::from_bits(word as u16)),
+        DType::I32 => assemble(shape, words, |word| word),
+        DType::U8 => assemble(shape, words, |word| word as u8),
+        DType::Bool => assemble(shape, words, |word| word != 0),
+    }
+}
+
+fn assemble<S: Copy, T: Element>(
+    shape: &[usize],
+    stored: &[S],
+    convert: impl Fn(S) -> T,
+) -> Result<Tensor> {
+    let elements = stored.iter().copied().map(convert).collect();
+    let array = ArrayD::from_shape_vec(IxDyn(shape), elements).map_err(|_| {
+        invalid!(
+            "its {} elements do not fit its shape {shape:?}",
+            stored.len()
+        )
+    })?;
+    Ok(array.into())
+}
+
+pub(super) fn encode(name: &str, tensor: &Tensor) -> TensorProto {
+    fn bytes<T: Copy, const N: usize>(array: &ArrayD<T>, convert: fn(T) -> [u8; N]) -> Vec<u8> {
+        let elements: Vec<_> = array.iter().map(|&element| convert(element)).collect();
+        elements.into_flattened()
+    }
+    let raw = match tensor {
+        Tensor::F32(array) => bytes(array, f32::to_le_bytes),
+        Tensor::F16(array) => bytes(array, f16::to_le_bytes),
+        Tensor::I64(array) => bytes(array, i64::to_le_bytes),
+        Tensor::I32(array) => bytes(array, i32::to_le_bytes),
+        Tensor::U8(array) => bytes(array, u8::to_le_bytes),
+        Tensor::Bool(array) => bytes(array, |flag| [u8::from(flag)]),
+    };
+    TensorProto {
+        dims: tensor.shape().iter().map(|&size| size as i64).collect(),
+        data_type: tensor.dtype().onnx_code() as i32,
+        name: name.to_owned(),
+        raw_data: Some(raw.into()),
+        ..TensorProto::default()
+    }
+}

@@ -1,0 +1,137 @@
+//! From a [`Model`] to the bytes of a file.
+
+use super::proto::{
+    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetId, Shape, TensorType,
+    TypeProto, ValueInfo, kind,
+};
+use super::read::MOST_BYTES;
+use super::{Initializer, Model, Op, Port, tensors};
+use crate::error::{Result, ensure};
+use crate::{Attribute, Attributes};
+use prost::Message;
+
+/// Two choices of the batch size and of any other symbolic size, which most models accept.
+const TRIAL_SIZES: [[usize; 2]; 2] = [[2, 224], [3, 448]];
+
+impl Model {
+    /// The model as an ONNX file, weights included. Equal models give equal bytes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let (weights, constants): (Vec<_>, Vec<_>) =
+            self.initializers.iter().partition(|own| own.is_weight);
+        // As nodes, they stay constants when the file is read again.
+        let constants = constants.into_iter().map(|own| {
+            let value = Attributes::new().with("value", (*own.value).clone());
+            write_op(&Op::new("Constant", &[], &[&own.name], value))
+        });
+        let weight = |own: &Initializer| tensors::encode(&own.name, &own.value);
+        let graph = GraphProto {
+            node: constants.chain(self.ops.iter().map(write_op)).collect(),
+            name: "main".to_owned(),
+            initializer: weights.into_iter().map(weight).collect(),
+            input: self.inputs.iter().map(write_port).collect(),
+            output: self.declared_outputs()?.iter().map(write_port).collect(),
+            sparse_initializer: Vec::new(),
+        };
+        let model = ModelProto {
+            ir_version: self.ir_version,
+            producer_name: "poprun-rs".to_owned(),
+            graph: Some(graph),
+            opset_import: vec![OperatorSetId {
+                domain: String::new(),
+                version: self.opset,
+            }],
+        };
+        ensure!(
+            model.encoded_len() <= MOST_BYTES,
+            "the model needs more than the 2 GiB that one ONNX file holds"
+        );
+        Ok(model.encode_to_vec())
+    }
+
+    /// The outputs with types and shapes. A size is symbolic if it differs between two trials.
+    pub(super) fn declared_outputs(&self) -> Result<Vec<Port>> {
+        if self.outputs.iter().all(|port| port.declared) {
+            return Ok(self.outputs.clone());
+        }
+        let [first, second] = TRIAL_SIZES.map(|sizes| {
+            let shape = |port: &Port| {
+                let axes = port.shape.iter().enumerate();
+                axes.map(|(axis, size)| size.unwrap_or(sizes[axis.min(1)]))
+                    .collect()
+            };
+            self.graph(&self.inputs.iter().map(shape).collect::<Vec<_>>())
+        });
+        let (first, second) = (first?, second?);
+        let declare = |(index, port): (usize, &Port)| {
+            let one = first.info(first.outputs()[index])?;
+            let other = second.info(second.outputs()[index])?;
+            let sizes = one.shape().iter().zip(other.shape());
+            let shape: Vec<_> = sizes.map(|(a, b)| (a == b).then_some(*a)).collect();
+            let mut port = Port::new(&port.name, one.dtype(), &shape);
+            if one.shape().first() != Some(&TRIAL_SIZES[0][0]) {
+                port.symbols.fill(None);
+            }
+            Ok(port)
+        };
+        self.outputs.iter().enumerate().map(declare).collect()
+    }
+}
+
+fn write_port(port: &Port) -> ValueInfo {
+    let axes = port.shape.iter().zip(&port.symbols);
+    let dim = axes.map(|(size, symbol)| Dimension {
+        value: size.map(|size| size as i64),
+        symbol: symbol.clone().filter(|_| size.is_none()),
+    });
+    let tensor = TensorType {
+        elem_type: port.dtype.onnx_code() as i32,
+        shape: Some(Shape { dim: dim.collect() }),
+    };
+    ValueInfo {
+        name: port.name.clone(),
+        kind: Some(TypeProto {
+            tensor_type: Some(tensor),
+        }),
+    }
+}
+
+fn write_op(op: &Op) -> NodeProto {
+    NodeProto {
+        input: op.inputs.clone(),
+        output: op.outputs.clone(),
+        op_type: op.op_type.clone(),
+        attribute: op.attributes.0.iter().map(write_attribute).collect(),
+        domain: String::new(),
+    }
+}
+
+fn write_attribute((name, value): (&String, &Attribute)) -> AttributeProto {
+    let mut proto = AttributeProto {
+        name: name.clone(),
+        ..AttributeProto::default()
+    };
+    match value {
+        // The builder takes a whole number for these, but ONNX does not.
+        Attribute::Int(value) if FLOAT_ATTRIBUTES.contains(&name.as_str()) => {
+            (proto.kind, proto.float) = (kind::FLOAT, Some(*value as f32));
+        }
+        Attribute::Int(value) => (proto.kind, proto.int) = (kind::INT, Some(*value)),
+        Attribute::Float(value) => (proto.kind, proto.float) = (kind::FLOAT, Some(*value)),
+        Attribute::Text(text) => (proto.kind, proto.text) = (kind::TEXT, Some(text.clone().into())),
+        Attribute::Ints(values) => (proto.kind, proto.ints) = (kind::INTS, values.clone()),
+        Attribute::Floats(values) => (proto.kind, proto.floats) = (kind::FLOATS, values.clone()),
+        Attribute::Tensor(value) => {
+            (proto.kind, proto.tensor) = (kind::TENSOR, Some(tensors::encode("", value).into()));
+        }
+    }
+    proto
+}
+
+const FLOAT_ATTRIBUTES: [&str; 6] = [
+    "alpha",
+    "beta",
+    "epsilon",
+    "gamma",
+    "momentum",
+    "spatial_scale",
+];
