@@ -24,6 +24,7 @@ mod loss;
 mod matmul;
 mod max_pool;
 mod reduce;
+mod roi_align;
 mod shape;
 mod softmax;
 
@@ -36,6 +37,7 @@ const FAMILIES: &[&[Operator]] = &[
     matmul::OPERATORS,
     max_pool::OPERATORS,
     reduce::OPERATORS,
+    roi_align::OPERATORS,
     shape::OPERATORS,
     softmax::OPERATORS,
 ];

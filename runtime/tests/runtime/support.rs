@@ -1,5 +1,6 @@
 //! Seeded data, and ways to run a small graph forwards and backwards.
 
+use poprun_runtime::half::f16;
 use poprun_runtime::ndarray::{ArrayD, IxDyn};
 use poprun_runtime::*;
 
@@ -163,4 +164,40 @@ pub fn spaced(shape: &[usize], seed: u64) -> ArrayD<f32> {
     noise.mapv(|value| {
         (2.0 * noise.iter().filter(|&&other| other < value).count() as f32 + 1.0) / len - 1.0
     })
+}
+
+/// An array that `fixtures/make_references.py` wrote.
+pub fn reference(name: &str) -> ArrayD<f32> {
+    let file =
+        safetensors::SafeTensors::deserialize(include_bytes!("../fixtures/references.safetensors"))
+            .unwrap();
+    let view = file.tensor(name).unwrap();
+    let values = match view.dtype() {
+        safetensors::Dtype::F16 => view
+            .data()
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| f16::from_le_bytes(bytes).to_f32())
+            .collect(),
+        _ => view
+            .data()
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| f32::from_le_bytes(bytes))
+            .collect(),
+    };
+    ArrayD::from_shape_vec(view.shape(), values).unwrap()
+}
+
+pub fn to_half(array: &ArrayD<f32>) -> ArrayD<f16> {
+    array.mapv(f16::from_f32)
+}
+
+/// The outcome must be an error whose text has all these parts.
+#[track_caller]
+pub fn assert_refused<T>(outcome: Result<T>, parts: &[&str]) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message}");
 }

@@ -1,0 +1,73 @@
+//! A step allocates nothing.
+
+use crate::support::*;
+use poprun_runtime::*;
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Counts for each thread, since other tests run beside this one.
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_training_step_allocates_nothing() -> Result<()> {
+    let mut builder = Builder::new();
+    let (x, labels) = (
+        builder.input("x", DType::F32, &[8, 16, 12, 12])?,
+        builder.input("labels", DType::I32, &[8])?,
+    );
+    let filter = builder.variable("filter", random(&[32, 16, 3, 3], 1))?;
+    let (weight, bias) = (
+        builder.variable("weight", random(&[10, 1152], 2))?,
+        builder.variable("bias", random(&[10], 3))?,
+    );
+    let y = builder.conv(x, filter, None, 1, 1)?;
+    let y = builder.relu(y)?;
+    let y = builder.max_pool(y, 2)?;
+    let y = builder.flatten(y)?;
+    let y = builder.linear(y, weight, bias)?;
+    let loss = builder.cross_entropy(y, labels, Reduction::Mean)?;
+    let graph = builder.finish();
+    for options in [
+        SessionOptions::default(),
+        SessionOptions::default().threads(2),
+        SessionOptions::default().ipus_per_replica(2),
+    ] {
+        let optimizer = Optimizer::new(Adam::new(0.01).mode(AdamMode::Lamb)).clip_norm(1.0);
+        let flow = DataFlow::new(2)
+            .accumulation(2)
+            .anchor(Anchor::Updated(weight), AnchorKind::Final);
+        let unprepared = ALLOCATIONS.get();
+        let mut session =
+            TrainingSession::new(&graph, loss, optimizer, flow, options, Local::new(2))?;
+        let prepared = ALLOCATIONS.get();
+        session.input_mut::<f32>(x)?.fill(0.5);
+        session.input_mut::<i64>(labels)?.fill(3);
+        session.set_rows(&[8, 8, 8, 8, 8, 5, 0, 0])?;
+        session.set_learning_rate(0.02)?;
+        session.run()?;
+        assert!(prepared > unprepared);
+        assert_eq!(ALLOCATIONS.get(), prepared);
+    }
+    Ok(())
+}
