@@ -42,6 +42,9 @@ mod config;
 pub mod coordinator;
 mod element;
 mod error;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod group;
 mod link;
 mod net;

@@ -36,6 +36,8 @@ use std::{net::SocketAddr, sync::Arc};
 use tokio::{sync::mpsc, task::JoinSet};
 
 use self::hub::Hub;
+#[cfg(feature = "fuzzing")]
+pub(crate) use self::state::State;
 pub(crate) use self::{state::NOTICE_AFTER, wording::seconds};
 use crate::{
     Config, Error, Failure, Result, Secret,

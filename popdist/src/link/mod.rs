@@ -80,16 +80,12 @@ impl Wire for Links {
         }
     }
 
-    fn receive(&mut self, peer: usize, target: &mut [u8]) -> Result<usize, Fault> {
-        if let Link::Tcp(link) = self.get_mut(peer)
-            && link.should_bypass_buffer(target.len())
-        {
-            return link.read(target).map_err(|Closed| Fault::Closed { peer });
+    fn read_directly(&mut self, peer: usize, target: &mut [u8]) -> Option<Result<usize, Fault>> {
+        match self.get_mut(peer) {
+            Link::Tcp(link) if link.should_bypass_buffer(target.len()) => {
+                Some(link.read(target).map_err(|Closed| Fault::Closed { peer }))
+            }
+            _ => None,
         }
-        let bytes = self.peek(peer, target.len())?;
-        let count = bytes.len().min(target.len());
-        target[..count].copy_from_slice(&bytes[..count]);
-        self.consume(peer, count);
-        Ok(count)
     }
 }

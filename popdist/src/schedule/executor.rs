@@ -23,7 +23,10 @@ pub trait Wire {
 
     fn consume(&mut self, peer: usize, bytes: usize);
 
-    fn receive(&mut self, peer: usize, target: &mut [u8]) -> Result<usize, Fault>;
+    /// Reads straight into `target`, where that saves a copy. `None` means: use `peek`.
+    fn read_directly(&mut self, _peer: usize, _target: &mut [u8]) -> Option<Result<usize, Fault>> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -168,7 +171,7 @@ impl<'a> Executor<'a> {
         while self.received < receivable {
             let count = match (self.received.checked_sub(header), receive.combine) {
                 (None, _) => self.receive_header(receive, wire)?,
-                (Some(done), None) => wire.receive(receive.peer, &mut target[done..])?,
+                (Some(done), None) => read(wire, receive.peer, &mut target[done..])?,
                 (Some(done), Some(left)) => {
                     let bytes = wire.peek(receive.peer, target.len() - done)?;
                     let count = self.combine(target, done, bytes, left);
@@ -206,10 +209,8 @@ impl<'a> Executor<'a> {
         let missing = &mut self.partial[self.received..];
         // Bytes that will be combined pass through the link's buffer anyway.
         let following = receive.combine.map_or(0, |_| receive.target.len);
-        let bytes = wire.peek(peer, missing.len() + following)?;
-        let count = bytes.len().min(missing.len());
-        missing[..count].copy_from_slice(&bytes[..count]);
-        wire.consume(peer, count);
+        let wanted = missing.len() + following;
+        let count = copy_out(wire, peer, missing, wanted)?;
         if count == missing.len() && self.partial != self.header {
             let theirs = self.partial;
             return Err(Fault::Mismatch { peer, theirs });
@@ -236,6 +237,25 @@ impl<'a> Executor<'a> {
         }
         count
     }
+}
+
+fn read(wire: &mut impl Wire, peer: usize, target: &mut [u8]) -> Result<usize, Fault> {
+    let wanted = target.len();
+    wire.read_directly(peer, target)
+        .unwrap_or_else(|| copy_out(wire, peer, target, wanted))
+}
+
+fn copy_out(
+    wire: &mut impl Wire,
+    peer: usize,
+    target: &mut [u8],
+    wanted: usize,
+) -> Result<usize, Fault> {
+    let bytes = wire.peek(peer, wanted)?;
+    let count = bytes.len().min(target.len());
+    target[..count].copy_from_slice(&bytes[..count]);
+    wire.consume(peer, count);
+    Ok(count)
 }
 
 fn header_bytes(has_header: bool) -> usize {

@@ -3,4 +3,7 @@
 mod collectives;
 mod mistakes;
 mod order;
+mod processes;
+mod resources;
+mod strangers;
 mod support;

@@ -1,0 +1,58 @@
+//! The entry point of the fuzz target. It is not part of the public API.
+
+use std::{fmt::Debug, time::Duration};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Config, Topology,
+    coordinator::State,
+    protocol::{
+        call::{self, Call},
+        handshake::{self, Key, Role},
+        message::{self, Answer, Hello, Join, ToCoordinator, ToInstance},
+    },
+};
+
+/// Reads `bytes` as a handshake, as call headers, and as a stream of frames.
+pub fn decode(bytes: &[u8]) {
+    if let [first, second, proof, ..] = bytes.as_chunks::<32>().0 {
+        if handshake::check_greeting(first).is_ok() {
+            let key = Key::new(b"not in the input");
+            assert!(key.verify(Role::Dialler, first, second, proof).is_err());
+            assert!(key.verify(Role::Listener, first, second, proof).is_err());
+        }
+        assert!(Call::decode(first).is_none_or(|call| call.encode() == *first));
+        call::disagreement([(0, first), (1, second)]);
+    }
+    coordinate(bytes);
+}
+
+/// What decodes goes on to a coordinator, which must survive any order of messages.
+fn coordinate(mut stream: &[u8]) -> Option<()> {
+    const INSTANCES: usize = 2;
+    let config = Config::new(Topology::new(INSTANCES, INSTANCES, 0).ok()?);
+    let mut state = State::new(&config, [0; 32]);
+    loop {
+        let (&prefix, rest) = stream.split_first_chunk()?;
+        let (body, rest) = rest.split_at_checked(message::body_length(prefix).ok()?)?;
+        round_trip::<ToInstance>(body);
+        round_trip::<Hello>(body);
+        round_trip::<Answer>(body);
+        if let Some(join) = round_trip::<Join>(body) {
+            state.join(join).ok();
+        }
+        if let Some(message) = round_trip::<ToCoordinator>(body) {
+            state.message(body.len() % INSTANCES, message);
+        }
+        state.tick(Duration::from_secs(10));
+        stream = rest;
+    }
+}
+
+fn round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(body: &[u8]) -> Option<T> {
+    let decoded: T = message::parse(body).ok()?;
+    let again = message::parse(&message::frame(&decoded)[4..]);
+    assert_eq!(again.ok().as_ref(), Some(&decoded));
+    Some(decoded)
+}
