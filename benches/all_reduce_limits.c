@@ -99,7 +99,8 @@ int main(int argc, char **argv) {
     for (int arg = 3; arg < argc; arg++) {
         long bytes = atol(argv[arg]), calls = smallest(200, 200, (16L << 20) / bytes);
         if (calls < 1) calls = 1;
-        float *own = malloc(bytes), *other = malloc(bytes);
+        /* Some CPUs copy slowly between a kernel page and what malloc returns. */
+        float *own = aligned_alloc(4096, bytes), *other = aligned_alloc(4096, bytes);
         for (long i = 0; i < bytes / 4; i++) own[i] = other[i] = 1;
         double seconds[ROUNDS];
         for (int round = 0; round < ROUNDS; round++) {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
+use serde::{Deserialize, Serialize};
 
 /// A type that collectives carry: `f32`, `f64`, `f16`, `bf16`, `i32`, `i64` or `u8`.
 pub trait Element: sealed::Sealed {}
@@ -16,7 +17,7 @@ pub(crate) mod sealed {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DataType {
     U8,
     I32,
@@ -76,7 +77,7 @@ element!(f64, F64, |sum, n| sum / n as f64);
 /// How the members' values are combined.
 ///
 /// Integers wrap. Half-precision values are combined in `f32` and rounded after each operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Reduction {
     /// The sum.

@@ -22,8 +22,12 @@ pub fn decode(bytes: &[u8]) {
             assert!(key.verify(Role::Dialler, first, second, proof).is_err());
             assert!(key.verify(Role::Listener, first, second, proof).is_err());
         }
-        assert!(Call::decode(first).is_none_or(|call| call.encode() == *first));
-        call::disagreement([(0, first), (1, second)]);
+    }
+    if let Some(header) = bytes.first_chunk()
+        && let Some(call) = Call::decode(header)
+    {
+        assert_eq!(call.encode(), *header);
+        call::disagreement([(0, call), (1, call)]);
     }
     coordinate(bytes);
 }

@@ -40,6 +40,7 @@ compile_error!("popdist runs on little-endian Linux");
 mod communicator;
 mod config;
 pub mod coordinator;
+mod copy;
 mod element;
 mod error;
 #[cfg(feature = "fuzzing")]

@@ -145,7 +145,7 @@ impl Communicator {
     pub(super) fn rooted<T: Element>(&self, kind: Kind, count: usize, root: usize) -> Result<Call> {
         self.require_member("root", root)?;
         Ok(Call {
-            argument: root as u32,
+            argument: root as u64,
             ..Call::new(kind, T::TYPE, count)
         })
     }

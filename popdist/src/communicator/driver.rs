@@ -14,7 +14,7 @@ use crate::{
     link::{Link, Links},
     protocol::{
         call::{Call, disagreement},
-        message::{ToCoordinator, Wait},
+        message::{Cores, ToCoordinator, Wait},
     },
     schedule::{Executor, Fault, Memory, Plan, Progress},
     session::{Session, TICK},
@@ -25,8 +25,6 @@ const SPINS: u32 = 128;
 /// How long a waiting thread offers its core to others before it sleeps. Waking takes tens of
 /// microseconds, on a virtual machine more, and a peer's usual lag is well within this.
 const YIELD_FOR: Duration = Duration::from_micros(500);
-/// Offers of a core that instances share. Each lets every other instance on it run.
-const CROWDED_YIELDS: u32 = 32;
 /// How long a call may stand still before a member that vanished is blamed for it.
 const LOST_GRACE: Duration = Duration::from_millis(500);
 
@@ -125,19 +123,15 @@ impl Driver<'_> {
     /// Passes a little time without sleeping, or returns false if it is time to sleep.
     fn stay_awake(&self, stall: &mut Stall, peer: Option<usize>) -> bool {
         stall.polls = stall.polls.saturating_add(1);
-        if self.session.peers[self.session.index()].crowded {
-            if stall.polls > CROWDED_YIELDS {
+        let is_shm = || peer.is_some_and(|peer| matches!(self.links.get(peer), Link::Shm(_)));
+        match self.session.peers[self.session.index()].cores {
+            Cores::Rationed => return false,
+            Cores::Own if stall.polls <= SPINS && is_shm() => std::hint::spin_loop(),
+            _ if stall.since.get_or_insert_with(Instant::now).elapsed() > YIELD_FOR => {
                 return false;
             }
-        } else if stall.polls <= SPINS
-            && peer.is_some_and(|p| matches!(self.links.get(p), Link::Shm(_)))
-        {
-            std::hint::spin_loop();
-            return true;
-        } else if stall.since.get_or_insert_with(Instant::now).elapsed() > YIELD_FOR {
-            return false;
+            _ => std::thread::yield_now(),
         }
-        std::thread::yield_now();
         true
     }
 
@@ -186,7 +180,7 @@ impl Driver<'_> {
             let is_everyone = self.peers.len() == session.peers.len();
             session.tell(ToCoordinator::Waiting(Wait {
                 lane: self.lane.id,
-                header: self.call.encode(),
+                call: self.call,
                 members: (!is_everyone).then(|| members().collect()),
                 peer,
             }));
@@ -231,7 +225,10 @@ impl Driver<'_> {
             Fault::Closed { peer } => self.death_of(self.lane.members[peer]),
             Fault::Mismatch { peer, theirs } => {
                 let (me, peer) = (self.session.index(), self.lane.members[peer]);
-                let message = disagreement([(me, &self.call.encode()), (peer, &theirs)]);
+                let message = match Call::decode(&theirs) {
+                    Some(theirs) => disagreement([(me, self.call), (peer, theirs)]),
+                    None => format!("instance {me} got garbled bytes from instance {peer}"),
+                };
                 Failure::new(FailureKind::Mismatch, me.max(peer), message)
             }
         })

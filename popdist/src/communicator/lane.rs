@@ -5,13 +5,13 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use super::{driver::Driver, handle::Queue};
+use super::{driver::Driver, handle::Queue, tuning::tuning};
 use crate::{
-    ReplicaSet, Result, Transport,
+    ReplicaSet, Result,
     link::Links,
     lock,
     protocol::call::{Call, digest},
-    schedule::{Plan, Planner, Team, Tuning, Workspace},
+    schedule::{Plan, Planner, Team, Workspace},
     session::Session,
 };
 
@@ -33,8 +33,8 @@ pub struct Lane {
 
 /// The instances that make one sequence of calls.
 struct Context {
-    id: u32,
-    sequence: u32,
+    id: u64,
+    sequence: u64,
     team: Team,
 }
 
@@ -85,7 +85,7 @@ impl Lane {
             workspace: Workspace::new(members.len()),
             scratch: Vec::new(),
             whole: Context {
-                id: id as u32,
+                id,
                 sequence: 0,
                 team: team.expect("the position is in range"),
             },
@@ -113,7 +113,7 @@ impl Lane {
             return false;
         };
         let context = Context {
-            id: digest([set.first, set.stride, set.size]) as u32,
+            id: digest([set.first, set.stride, set.size]),
             sequence: 0,
             team,
         };
@@ -167,27 +167,5 @@ impl Lane {
             engine.links.0.fill_with(|| None);
         }
         outcome
-    }
-}
-
-fn tuning(session: &Session, members: &[usize]) -> Tuning {
-    let host = |&member: &usize| session.peers.get(member).map(|peer| peer.host);
-    let is_one_host = members
-        .iter()
-        .all(|member| host(member) == host(&members[0]));
-    if is_one_host && session.config.transport != Transport::Tcp {
-        Tuning {
-            small_bytes: 8 << 10,
-            swap_bytes: usize::MAX,
-            piece_bytes: 64 << 10,
-            wave_bytes: 128 << 10,
-        }
-    } else {
-        Tuning {
-            small_bytes: 16 << 10,
-            swap_bytes: 256 << 10,
-            piece_bytes: 256 << 10,
-            wave_bytes: 512 << 10,
-        }
     }
 }

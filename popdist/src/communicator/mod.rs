@@ -6,6 +6,7 @@ mod handle;
 mod lane;
 mod messages;
 mod replicas;
+mod tuning;
 mod values;
 
 use std::{

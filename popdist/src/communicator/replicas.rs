@@ -57,7 +57,7 @@ impl Communicator {
         }
         let request = Request {
             call: Call {
-                argument: shape.size as u32,
+                argument: shape.size as u64,
                 shape: shape.stride as u64,
                 ..reducing::<T>(Kind::AllReduceReplicas, elements, reduction)
             },
@@ -164,7 +164,7 @@ impl Communicator {
         let count = segments.iter().map(Range::len).sum();
         let lengths = segments.iter().map(Range::len);
         Ok(Call {
-            argument: set.size as u32,
+            argument: set.size as u64,
             shape: digest([set.first, set.stride].into_iter().chain(lengths)),
             ..Call::new(kind, DataType::F32, count)
         })

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::protocol::message::{Join, Peer};
+use crate::protocol::message::{Cores, Join, Peer};
 
 #[derive(Default)]
 struct Load {
@@ -22,9 +22,13 @@ impl Load {
         self.quota = self.quota.into_iter().chain(machine.quota).min();
     }
 
-    fn is_crowded(&self) -> bool {
+    fn cores(&self) -> Cores {
         let cpus: u32 = self.cpus.iter().map(|word| word.count_ones()).sum();
-        self.instances > self.quota.unwrap_or(usize::MAX).min(cpus as usize)
+        match self.quota {
+            Some(quota) if self.instances > quota => Cores::Rationed,
+            _ if self.instances > cpus as usize => Cores::Shared,
+            _ => Cores::Own,
+        }
     }
 }
 
@@ -46,7 +50,7 @@ pub fn peers(joins: &[Join]) -> Vec<Peer> {
         Peer {
             endpoint: join.endpoint.clone(),
             host: *hosts.entry(identity).or_insert(next),
-            crowded: loads[machine.boot_id.as_str()].is_crowded(),
+            cores: loads[machine.boot_id.as_str()].cores(),
         }
     });
     peers.collect()

@@ -6,7 +6,7 @@ use super::{Event, roster, wording};
 use crate::{
     Config, Failure, FailureKind, Transport,
     protocol::{
-        call::{self, Call},
+        call,
         message::{Join, Roster, ToCoordinator, ToInstance, Wait},
     },
 };
@@ -58,7 +58,7 @@ pub struct State {
     salt: [u8; 32],
     rendezvous_age: Duration,
     /// The calls that the user has been told about.
-    noticed: HashSet<(u32, u32)>,
+    noticed: HashSet<(u64, u64)>,
     failure: Option<Failure>,
     outputs: Vec<Output>,
 }
@@ -227,9 +227,9 @@ impl State {
     fn compare_calls(&mut self, instance: usize, wait: &Wait) {
         let rival = self
             .waits()
-            .find(|(_, other, _)| other.header != wait.header && call_id(other) == call_id(wait));
+            .find(|(_, other, _)| other.call != wait.call && call_id(other) == call_id(wait));
         if let Some((other, rival, _)) = rival {
-            let message = call::disagreement([(instance, &wait.header), (other, &rival.header)]);
+            let message = call::disagreement([(instance, wait.call), (other, rival.call)]);
             self.fail(Failure::new(
                 FailureKind::Mismatch,
                 instance.max(other),
@@ -287,7 +287,7 @@ impl State {
 
     /// Who holds up `wait`, and a sentence that says so.
     fn explain(&self, instance: usize, wait: &Wait) -> (usize, String) {
-        let call = call::describe(&wait.header);
+        let call = wait.call.to_string();
         let everyone = || (0..self.seats.len()).collect();
         let mut missing: Vec<usize> = wait.members.clone().unwrap_or_else(everyone);
         let here = self
@@ -302,8 +302,7 @@ impl State {
         };
         let mut message = wording::have_not_arrived(&missing, &call);
         if let Some((_, other, _)) = self.waits().find(|(waiter, ..)| *waiter == culprit) {
-            let call = call::describe(&other.header);
-            message += &format!("; instance {culprit} waits in {call}");
+            message += &format!("; instance {culprit} waits in {}", other.call);
         }
         (culprit, message)
     }
@@ -329,6 +328,6 @@ impl State {
 }
 
 /// Equal for the members of one call, whatever they think that call is.
-fn call_id(wait: &Wait) -> (u32, u32) {
-    Call::decode(&wait.header).map_or((0, 0), |call| (call.context, call.sequence))
+fn call_id(wait: &Wait) -> (u64, u64) {
+    (wait.call.context, wait.call.sequence)
 }

@@ -9,7 +9,9 @@ use crate::{
     element::DataType,
     protocol::{
         call::{Call, Kind},
-        message::{Endpoint, Join, Machine, Peer, Settings, ToCoordinator, ToInstance, Wait},
+        message::{
+            Cores, Endpoint, Join, Machine, Peer, Settings, ToCoordinator, ToInstance, Wait,
+        },
     },
 };
 
@@ -49,10 +51,10 @@ fn running() -> State {
 }
 
 fn waiting(kind: Kind) -> ToCoordinator {
-    let header = Call::new(kind, DataType::F32, 4).encode();
+    let call = Call::new(kind, DataType::F32, 4);
     ToCoordinator::Waiting(Wait {
         lane: 0,
-        header,
+        call,
         members: None,
         peer: 0,
     })
@@ -178,10 +180,18 @@ fn a_seat_is_taken_once_per_round() {
 
 #[test]
 fn pinned_instances_are_not_crowded_but_a_quota_crowds_them() {
-    assert!(roster(running()).iter().all(|peer| !peer.crowded));
+    assert!(
+        roster(running())
+            .iter()
+            .all(|peer| peer.cores == Cores::Own)
+    );
     let mut joins = [0, 1, 2].map(join);
     joins[0].machine.quota = Some(2);
-    assert!(roster(joined(joins)).iter().all(|peer| peer.crowded));
+    assert!(
+        roster(joined(joins))
+            .iter()
+            .all(|peer| peer.cores == Cores::Rationed)
+    );
 }
 
 #[test]

@@ -15,6 +15,8 @@ use rustix::{
     process::{Resource, getrlimit},
 };
 
+use crate::copy::copy;
+
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -68,9 +70,9 @@ impl Mapping {
     /// The other process must not use these bytes meanwhile.
     pub unsafe fn write(&mut self, offset: usize, bytes: &[u8]) {
         // SAFETY: they are in bounds, and `&mut self` keeps `bytes` outside the mapping.
-        unsafe {
-            ptr::copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len())
-        }
+        let target =
+            unsafe { slice::from_raw_parts_mut(self.at(offset, bytes.len()), bytes.len()) };
+        copy(target, bytes);
     }
 
     fn at(&self, offset: usize, len: usize) -> *mut u8 {

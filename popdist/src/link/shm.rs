@@ -32,7 +32,7 @@ const CELLS_AT: usize = 4 * LINE;
 const BULK_AT: usize = CELLS_AT + CELLS * LINE;
 
 /// Small enough that the reader works on one packet while the writer fills the next.
-const PACKET_BYTES_MAX: usize = 32 << 10;
+const PACKET_BYTES_MAX: usize = 64 << 10;
 
 /// How far one end has come in one direction.
 #[derive(Clone, Copy, Default)]

@@ -47,13 +47,8 @@ impl TcpLink {
             let length = wanted.clamp(READ_AHEAD_BYTES, BUFFER_BYTES_MAX);
             if self.buffer.len() < length {
                 // Growing once, to the full size, keeps later calls free of allocation.
-                self.buffer.resize(
-                    match length {
-                        READ_AHEAD_BYTES => READ_AHEAD_BYTES,
-                        _ => BUFFER_BYTES_MAX,
-                    },
-                    0,
-                );
+                let is_small = length == READ_AHEAD_BYTES;
+                self.buffer = vec![0; if is_small { length } else { BUFFER_BYTES_MAX }];
             }
             self.unread = 0..read(&self.socket, &mut self.buffer[..length])?;
         }

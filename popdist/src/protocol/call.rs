@@ -2,12 +2,16 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::element::{DataType, Kernel, Reduction};
 
-pub const HEADER_BYTES: usize = 32;
+/// With 32, a payload from `malloc` would land in the kernel's buffer 16 bytes further into a page
+/// than it started, and some CPUs copy over that distance at a tenth of their speed.
+pub const HEADER_BYTES: usize = 48;
 pub type Header = [u8; HEADER_BYTES];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Barrier,
     AllReduce,
@@ -47,17 +51,17 @@ const KINDS: [(Kind, &str); 16] = [
 ];
 
 /// What all members of a collective must agree on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
     pub kind: Kind,
     pub data_type: DataType,
     pub reduction: Reduction,
     /// Names the instances that take part.
-    pub context: u32,
+    pub context: u64,
     /// Counts the calls in that context.
-    pub sequence: u32,
+    pub sequence: u64,
     /// The root, or the size of a replica group.
-    pub argument: u32,
+    pub argument: u64,
     /// The number of elements.
     pub count: u64,
     /// A digest of segments or uneven lengths, or the stride of a replica group.
@@ -86,34 +90,44 @@ impl Call {
     }
 
     pub fn encode(&self) -> Header {
-        let mut header = [0; HEADER_BYTES];
-        header[0] = self.kind as u8;
-        header[1] = self.data_type as u8;
-        header[2] = self.reduction as u8;
-        header[4..8].copy_from_slice(&self.context.to_le_bytes());
-        header[8..12].copy_from_slice(&self.sequence.to_le_bytes());
-        header[12..16].copy_from_slice(&self.argument.to_le_bytes());
-        header[16..24].copy_from_slice(&self.count.to_le_bytes());
-        header[24..32].copy_from_slice(&self.shape.to_le_bytes());
-        header
+        let tags = [
+            self.kind as u8,
+            self.data_type as u8,
+            self.reduction as u8,
+            0,
+            0,
+            0,
+            0,
+            0,
+        ];
+        let words = [
+            u64::from_le_bytes(tags),
+            self.context,
+            self.sequence,
+            self.argument,
+            self.count,
+            self.shape,
+        ];
+        bytemuck::cast(words.map(u64::to_le))
     }
 
     /// Headers are compared as bytes, and decoded only to word an error.
     pub fn decode(header: &Header) -> Option<Self> {
-        let (words, _) = header.as_chunks::<4>();
-        let (longs, _) = header.as_chunks::<8>();
-        let [kind, data_type, reduction, 0] = words[0].map(usize::from) else {
+        let words: [u64; 6] = bytemuck::cast(*header);
+        let [tags, context, sequence, argument, count, shape] = words.map(u64::from_le);
+        let [kind, data_type, reduction, 0, 0, 0, 0, 0] = tags.to_le_bytes().map(usize::from)
+        else {
             return None;
         };
         Some(Self {
             kind: KINDS.get(kind)?.0,
             data_type: *DataType::ALL.get(data_type)?,
             reduction: *Reduction::ALL.get(reduction)?,
-            context: u32::from_le_bytes(words[1]),
-            sequence: u32::from_le_bytes(words[2]),
-            argument: u32::from_le_bytes(words[3]),
-            count: u64::from_le_bytes(longs[2]),
-            shape: u64::from_le_bytes(longs[3]),
+            context,
+            sequence,
+            argument,
+            count,
+            shape,
         })
     }
 }
@@ -148,21 +162,14 @@ impl fmt::Display for Call {
     }
 }
 
-/// The call in `header`, in words.
-pub fn describe(header: &Header) -> String {
-    Call::decode(header).map_or("an unknown call".into(), |call| call.to_string())
-}
-
 /// Says who called what, the lower instance first.
-pub fn disagreement(mut callers: [(usize, &Header); 2]) -> String {
-    callers.sort_unstable();
-    let contexts = callers.map(|(_, header)| Call::decode(header).map(|call| call.context));
-    let [first, second] = callers.map(|(instance, header)| {
-        let number = Call::decode(header).map_or(0, |call| call.sequence.wrapping_add(1));
-        let call = describe(header);
+pub fn disagreement(mut callers: [(usize, Call); 2]) -> String {
+    callers.sort_unstable_by_key(|(instance, _)| *instance);
+    let [first, second] = callers.map(|(instance, call)| {
+        let number = call.sequence.wrapping_add(1);
         format!("instance {instance} called {call} as its call {number}")
     });
-    let groups = match contexts[0] == contexts[1] {
+    let groups = match callers[0].1.context == callers[1].1.context {
         true => "",
         false => ", in another group",
     };

@@ -4,7 +4,7 @@ use std::{io, net::IpAddr};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::call::Header;
+use super::call::Call;
 use crate::{Failure, Transport};
 
 /// Room for the roster of the largest job.
@@ -54,8 +54,18 @@ pub struct Peer {
     pub endpoint: Endpoint,
     /// Equal for instances that can share memory.
     pub host: usize,
-    /// Whether the instances of its machine outnumber their cores.
-    pub crowded: bool,
+    pub cores: Cores,
+}
+
+/// How the instances of one machine fit its CPUs, which decides how they wait.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cores {
+    /// There is one for each.
+    Own,
+    /// They take turns.
+    Shared,
+    /// They outnumber a CPU quota, which even yielding would use up.
+    Rationed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,7 +79,7 @@ pub struct Roster {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub lane: u64,
-    pub header: Header,
+    pub call: Call,
     /// The instances that take part, or `None` for all.
     pub members: Option<Vec<usize>>,
     /// The instance whose bytes, or room for bytes, would end the wait.

@@ -16,6 +16,16 @@ pub fn all_gather(
     region: Region,
     boundary: impl Fn(usize) -> usize,
 ) {
+    if team.size() <= team.tuning.direct_instances {
+        let block = |position| region.span(boundary(position)..boundary(position + 1));
+        for to in (1..team.size()).map(|distance| team.ahead(distance)) {
+            planner.send(team.peer(to), block(team.me));
+        }
+        for from in (1..team.size()).map(|distance| team.behind(distance)) {
+            planner.receive(team.peer(from), block(from), None);
+        }
+        return;
+    }
     // The `count` blocks that end with `last`, which may wrap round the end of the buffer.
     let blocks = |last: usize, count: usize| -> [Span; 2] {
         let end = last + 1;

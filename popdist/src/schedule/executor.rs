@@ -7,6 +7,7 @@ use super::{
     plan::{Plan, Receive, Send, Step},
 };
 use crate::{
+    copy::copy,
     element::{Kernel, Left},
     protocol::call::{Call, HEADER_BYTES, Header},
 };
@@ -253,7 +254,7 @@ fn copy_out(
 ) -> Result<usize, Fault> {
     let bytes = wire.peek(peer, wanted)?;
     let count = bytes.len().min(target.len());
-    target[..count].copy_from_slice(&bytes[..count]);
+    copy(&mut target[..count], &bytes[..count]);
     wire.consume(peer, count);
     Ok(count)
 }

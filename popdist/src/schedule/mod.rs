@@ -154,6 +154,11 @@ impl Schedule<'_, '_> {
         let (team, bytes) = (self.team, elements * self.element_bytes);
         if team.size() == 2 && team.members() == 2 && bytes <= team.tuning.swap_bytes {
             self.swap_and_combine(rows, elements);
+        } else if team.size() > 2
+            && bytes < team.tuning.hub_bytes
+            && bytes * team.members() <= SCRATCH_BYTES_MAX
+        {
+            self.fold_at_hub(rows, bytes);
         } else if team.size() > 1 && self.is_small(bytes, team.members()) {
             self.gather_and_fold(rows, bytes);
         } else {
@@ -190,20 +195,56 @@ impl Schedule<'_, '_> {
     /// Everybody gets every row, and reduces them in the order that the ring would.
     fn gather_and_fold(&mut self, rows: Rows, bytes: usize) {
         let team = self.team;
-        self.planner.reserve_scratch(team.members() * bytes);
-        for (row, member) in team.members_at(team.me).enumerate() {
+        self.stage_rows(rows, bytes);
+        let boundary = |position| team.first_member(position) * bytes;
+        doubling::all_gather(self.planner, team, Region::Scratch, boundary);
+        self.fold(rows, bytes);
+        self.replicate(rows, bytes);
+    }
+
+    /// The first instance gets every row, and sends the total back.
+    fn fold_at_hub(&mut self, rows: Rows, bytes: usize) {
+        let team = self.team;
+        let total = rows.span(0, 0..bytes);
+        if team.me == 0 {
+            self.stage_rows(rows, bytes);
+            for from in 1..team.size() {
+                let members = team.members_at(from);
+                let target = Region::Scratch.span(members.start * bytes..members.end * bytes);
+                self.planner.receive(team.peer(from), target, None);
+            }
+            self.fold(rows, bytes);
+            (1..team.size()).for_each(|to| self.planner.send(team.peer(to), total));
+        } else {
+            for row in 0..team.local_members() {
+                self.planner
+                    .send_at_once(team.peer(0), rows.span(row, 0..bytes));
+            }
+            self.planner.receive(team.peer(0), total, None);
+        }
+        self.replicate(rows, bytes);
+    }
+
+    /// Puts the local rows in their places among all rows, in the scratch buffer.
+    fn stage_rows(&mut self, rows: Rows, bytes: usize) {
+        self.planner.reserve_scratch(self.team.members() * bytes);
+        for (row, member) in self.team.members_at(self.team.me).enumerate() {
             let place = Region::Scratch.span(Blocks::Even(bytes).block(member));
             self.planner.copy(rows.span(row, 0..bytes), place);
         }
-        let boundary = |position| team.first_member(position) * bytes;
-        doubling::all_gather(self.planner, team, Region::Scratch, boundary);
-        let target = rows.span(0, 0..bytes);
+    }
+
+    fn fold(&mut self, rows: Rows, bytes: usize) {
         self.planner.local(Local::Fold {
-            rows: team.members(),
-            target,
+            rows: self.team.members(),
+            target: rows.span(0, 0..bytes),
         });
-        for row in 1..team.local_members() {
-            self.planner.copy(target, rows.span(row, 0..bytes));
+    }
+
+    fn replicate(&mut self, rows: Rows, bytes: usize) {
+        for row in 1..self.team.local_members() {
+            self.planner
+                .copy(rows.span(0, 0..bytes), rows.span(row, 0..bytes));
         }
     }
 

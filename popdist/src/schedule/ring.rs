@@ -68,7 +68,8 @@ impl Ring<'_> {
         let (mut columns, mut wave_bytes) = (0, 0);
         for (segment, elements) in segments.iter().enumerate() {
             let slice_bytes = elements.len().div_ceil(self.team.members()) * self.element_bytes;
-            let count = slice_bytes.div_ceil(tuning.piece_bytes);
+            // An odd count keeps pieces off page boundaries, where some CPUs copy slowly.
+            let count = slice_bytes.div_ceil(tuning.piece_bytes) | usize::from(slice_bytes > 0);
             for index in 0..count {
                 wave[columns] = Column {
                     segment,

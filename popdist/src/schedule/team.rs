@@ -21,6 +21,11 @@ pub struct Tuning {
     pub small_bytes: usize,
     /// Two instances swap whole buffers up to this size.
     pub swap_bytes: usize,
+    /// The first instance reduces a buffer up to this size for all. That takes the fewest
+    /// messages, which is what counts when instances take turns on the cores.
+    pub hub_bytes: usize,
+    /// Up to this many instances send a small buffer straight to each other, in one hop.
+    pub direct_instances: usize,
     /// The unit that the ring adds and passes on.
     pub piece_bytes: usize,
     /// How much of each slice is on its way round the ring at once.

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::io::Errno;
+use rustix::{io::Errno, net::sockopt};
 
 use super::Status;
 use crate::{
@@ -31,8 +31,8 @@ use crate::{
     },
 };
 
-/// What a link between neighbours holds each way: enough to stream, and within the L2 cache.
-const RING_BYTES: usize = 256 << 10;
+/// What a link between neighbours holds each way: a whole wave, with room to spare.
+const RING_BYTES: usize = 512 << 10;
 /// What all other links of an instance hold each way together, so that memory stays bounded.
 const SHARED_RING_BYTES: usize = 2 << 20;
 
@@ -303,7 +303,12 @@ impl Mesh {
         if is_local && self.config.transport != Transport::Tcp {
             self.has_fallen_back.store(true, Ordering::Relaxed);
         }
-        Box::new(Link::Tcp(TcpLink::new(socket.into_descriptor())))
+        let socket = socket.into_descriptor();
+        if is_local {
+            // Nothing is ever congested here, and BBR would pace it. Reno is always allowed.
+            sockopt::set_tcp_congestion(&socket, "reno").ok();
+        }
+        Box::new(Link::Tcp(TcpLink::new(socket)))
     }
 
     fn ring_bytes(&self, peer: usize) -> usize {

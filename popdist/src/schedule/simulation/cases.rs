@@ -50,6 +50,8 @@ impl Case {
         let tuning = Tuning {
             small_bytes,
             swap_bytes: 0,
+            hub_bytes: 0,
+            direct_instances: 0,
             piece_bytes: 256,
             wave_bytes: 512,
         };
@@ -97,6 +99,8 @@ impl Case {
             tuning: Tuning {
                 small_bytes: random.pick(&[0, 64, 1 << 20]),
                 swap_bytes: random.pick(&[0, 1 << 20]),
+                direct_instances: random.pick(&[0, 8]),
+                hub_bytes: random.pick(&[0, 0, 1 << 20]),
                 piece_bytes: random.pick(&[4, 24, 1024]),
                 wave_bytes: random.pick(&[4, 100, 4096]),
             },

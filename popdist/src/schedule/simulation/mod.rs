@@ -188,7 +188,7 @@ fn nobody_finishes_a_call_that_one_instance_got_wrong() {
         parts[odd_one] = Case::random(&mut random, instances)
             .parts()
             .swap_remove(odd_one);
-        parts[odd_one].call.argument = u32::MAX;
+        parts[odd_one].call.argument = u64::MAX;
         let endings = simulate(&mut parts, &mut Network::new(random, instances, 64), None);
         assert!(
             !endings.contains(&Ending::Finished),
@@ -202,5 +202,5 @@ fn the_ring_sends_what_the_docs_say() {
     let case = Case::all_reduce(8, 8, 8000, 0);
     let mut network = Network::new(Random(0), 8, 4096);
     simulate(&mut case.parts(), &mut network, None);
-    assert_eq!(network.bytes_sent, [32 + 2 * 7 * 32_000 / 8; 8]);
+    assert_eq!(network.bytes_sent, [48 + 2 * 7 * 32_000 / 8; 8]);
 }

@@ -1,0 +1,40 @@
+//! Copies into and out of memory that another core has just used.
+//!
+//! The C library's `rep movsb` does not ask for such lines early enough, and on some CPUs it is
+//! ten times slower between a page-aligned ring and what `malloc` returns.
+
+/// Like `copy_from_slice`.
+#[inline]
+pub fn copy(target: &mut [u8], source: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if source.len() >= 1024 && is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has AVX2.
+        return unsafe { copy_ahead(target, source) };
+    }
+    target.copy_from_slice(source);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn copy_ahead(target: &mut [u8], source: &[u8]) {
+    const AHEAD: usize = 32;
+    let (targets, target_rest) = target.as_chunks_mut::<64>();
+    let (sources, source_rest) = source.as_chunks::<64>();
+    assert_eq!(targets.len(), sources.len());
+    for (line, source) in sources.iter().enumerate() {
+        // Lines past the end may be the other core's to work on.
+        let ahead = (line + AHEAD).min(sources.len() - 1);
+        // SAFETY: a prefetch changes nothing but the cache.
+        unsafe {
+            std::arch::asm!(
+                "prefetchw [{}]",
+                "prefetcht0 [{}]",
+                in(reg) &raw const targets[ahead],
+                in(reg) &raw const sources[ahead],
+                options(nostack, preserves_flags),
+            );
+        }
+        targets[line] = *source;
+    }
+    target_rest.copy_from_slice(source_rest);
+}
