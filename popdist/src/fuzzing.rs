@@ -16,12 +16,12 @@ use crate::{
 
 /// Reads `bytes` as a handshake, as call headers, and as a stream of frames.
 pub fn decode(bytes: &[u8]) {
-    if let [first, second, proof, ..] = bytes.as_chunks::<32>().0 {
-        if handshake::check_greeting(first).is_ok() {
-            let key = Key::new(b"not in the input");
-            assert!(key.verify(Role::Dialler, first, second, proof).is_err());
-            assert!(key.verify(Role::Listener, first, second, proof).is_err());
-        }
+    if let [first, second, proof, ..] = bytes.as_chunks::<32>().0
+        && handshake::check_greeting(first).is_ok()
+    {
+        let key = Key::new(b"not in the input");
+        assert!(key.verify(Role::Dialler, first, second, proof).is_err());
+        assert!(key.verify(Role::Listener, first, second, proof).is_err());
     }
     if let Some(header) = bytes.first_chunk()
         && let Some(call) = Call::decode(header)

@@ -22,8 +22,18 @@ pub enum Purpose {
     Messages,
 }
 
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct LaneKey {
+    pub purpose: Purpose,
+    /// Tells duplicates apart.
+    pub label: u64,
+    /// Includes this instance.
+    pub members: Vec<usize>,
+}
+
 pub struct Lane {
     pub id: u64,
+    pub label: u64,
     /// Instance indices. A peer, in a plan, is a position in this list.
     pub members: Vec<usize>,
     pub position: usize,
@@ -70,10 +80,14 @@ pub struct Request<'a> {
 }
 
 impl Lane {
-    /// `members` includes this instance.
-    pub fn new(session: &Session, purpose: Purpose, members: Vec<usize>) -> Self {
+    pub fn new(session: &Session, key: LaneKey) -> Self {
+        let LaneKey {
+            purpose,
+            label,
+            members,
+        } = key;
         let id = digest(
-            [purpose as usize]
+            [purpose as usize, label as usize]
                 .into_iter()
                 .chain(members.iter().copied()),
         );
@@ -93,6 +107,7 @@ impl Lane {
         };
         Self {
             id,
+            label,
             members,
             position,
             queue: Arc::default(),
@@ -113,7 +128,7 @@ impl Lane {
             return false;
         };
         let context = Context {
-            id: digest([set.first, set.stride, set.size]),
+            id: digest([self.id as usize, set.first, set.stride, set.size]),
             sequence: 0,
             team,
         };

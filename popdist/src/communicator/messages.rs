@@ -54,7 +54,7 @@ impl Communicator {
         self.require_member("receiver", to)?;
         self.require(from != to, || "an instance cannot send to itself".into())?;
         let ends = [from, to].map(|member| self.lane.members[member]);
-        Ok(self.on_lane(Purpose::Messages, ends.into()))
+        Ok(self.on_lane(Purpose::Messages, self.lane.label, ends.into()))
     }
 
     fn send_here<T: Element>(&self, buffer: &[T]) -> Result<()> {

@@ -17,10 +17,10 @@ use std::{
 };
 
 pub use self::handle::Handle;
-use self::lane::{Lane, Purpose, Request, Teams};
+use self::lane::{Lane, LaneKey, Purpose, Request, Teams};
 use crate::{
     Config, Error, Failure, FailureKind, Result, Topology, Transport, lock,
-    protocol::call::Call,
+    protocol::call::{Call, digest},
     schedule::{self, Collective, Planner},
     session::Session,
 };
@@ -48,17 +48,10 @@ struct Job {
     lanes: Mutex<HashMap<LaneKey, Arc<Lane>>>,
 }
 
-/// A purpose, and the instances in order.
-type LaneKey = (Purpose, Vec<usize>);
-
 impl Job {
-    fn lane(&self, purpose: Purpose, members: Vec<usize>) -> Arc<Lane> {
-        let mut lanes = lock(&self.lanes);
-        let lane = lanes.entry((purpose, members));
-        lane.or_insert_with_key(|(_, members)| {
-            Arc::new(Lane::new(&self.session, purpose, members.clone()))
-        })
-        .clone()
+    fn lane(&self, key: LaneKey) -> Arc<Lane> {
+        let new = |key: &LaneKey| Arc::new(Lane::new(&self.session, key.clone()));
+        lock(&self.lanes).entry(key).or_insert_with_key(new).clone()
     }
 }
 
@@ -71,7 +64,11 @@ impl Communicator {
             lanes: Mutex::default(),
         });
         Ok(Self {
-            lane: job.lane(Purpose::Collectives, everyone),
+            lane: job.lane(LaneKey {
+                purpose: Purpose::Collectives,
+                label: 0,
+                members: everyone,
+            }),
             job,
             is_background: false,
         })
@@ -146,7 +143,16 @@ impl Communicator {
             )));
         }
         let instances = members.iter().map(|&member| self.lane.members[member]);
-        Ok(self.on_lane(Purpose::Collectives, instances.collect()))
+        Ok(self.on_lane(Purpose::Collectives, self.lane.label, instances.collect()))
+    }
+
+    /// A communicator over the same members with an order of calls of its own, for another
+    /// thread or a library. It sends nothing, and members that give the same `name` meet in it.
+    pub fn duplicate(&self, name: &str) -> Result<Self> {
+        self.check()?;
+        let name = name.bytes().map(usize::from);
+        let label = digest([self.lane.label as usize].into_iter().chain(name));
+        Ok(self.on_lane(Purpose::Collectives, label, self.lane.members.clone()))
     }
 
     /// Runs `work` on a background thread, so that it overlaps with computation.
@@ -216,8 +222,12 @@ impl Communicator {
         &self.job.session
     }
 
-    fn on_lane(&self, purpose: Purpose, members: Vec<usize>) -> Self {
-        let lane = self.job.lane(purpose, members);
+    fn on_lane(&self, purpose: Purpose, label: u64, members: Vec<usize>) -> Self {
+        let lane = self.job.lane(LaneKey {
+            purpose,
+            label,
+            members,
+        });
         Self {
             is_background: self.is_background && Arc::ptr_eq(&lane, &self.lane),
             job: self.job.clone(),

@@ -169,3 +169,18 @@ fn any_subset_forms_a_group_even_after_instance_0_has_left() {
         }
     });
 }
+
+#[test]
+fn duplicates_do_not_wait_for_each_other() {
+    on_both(2, |communicator| {
+        let me = communicator.index();
+        let start = |name: &'static str| {
+            let duplicate = communicator.duplicate(name).unwrap();
+            duplicate.start(move |duplicate| duplicate.all_gather_values(&name.to_owned()))
+        };
+        let names = if me == 0 { ["a", "b"] } else { ["b", "a"] };
+        for (name, handle) in names.into_iter().zip(names.map(start)) {
+            assert_eq!(handle.wait().unwrap(), [name; 2]);
+        }
+    });
+}
