@@ -32,6 +32,12 @@ fn launch(options: Options, program: Program) -> Result<Launch, String> {
 
 fn run_job(options: Options, job: Job, program: Program) -> Result<ExitCode, String> {
     job.validate()?;
+    if job.is_local() {
+        return Ok(poprun_worker::run_locally(
+            job,
+            &launch(options, program)?.topology(),
+        ));
+    }
     if let Some(variables) = options.as_scheduled_instance() {
         for (name, value) in variables {
             // SAFETY: no other thread has been started, so none is reading the environment.

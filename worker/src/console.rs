@@ -20,6 +20,10 @@ impl Console {
         }
     }
 
+    pub fn speaks(&self) -> bool {
+        self.speaks
+    }
+
     /// The width of the terminal that shows standard error, if one does.
     pub fn columns(&self) -> Option<usize> {
         self.columns

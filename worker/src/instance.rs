@@ -2,44 +2,85 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
+use popdist::{Communicator, Scheduler};
+use poprun_runtime::{Isa, SessionOptions};
 
 use crate::console::Console;
 use crate::options::positive_count;
+use crate::recovery::Stopped;
 
-/// What every job gets: its share of the CPU and its console.
+/// What every job gets: its peers, its share of the CPU and its console.
 pub struct Instance {
+    pub communicator: Communicator,
     pub threads: usize,
-    /// The kernel set that `POPRUN_ISA` forces.
-    pub isa: Option<String>,
+    pub isa: Isa,
     pub console: Console,
 }
 
 impl Instance {
-    pub fn join(json: bool) -> Result<Self> {
-        let index = std::env::var("POPDIST_INSTANCE_INDEX").unwrap_or_else(|_| "0".into());
-        Ok(Self {
-            threads: threads()?,
-            isa: std::env::var("POPRUN_ISA").ok(),
-            console: Console::new(index == "0", json),
-        })
+    /// Joins the job and does `work`. An error is printed once, however many instances meet it.
+    pub fn serve(json: bool, work: impl FnOnce(&mut Self) -> Result<()>) -> ExitCode {
+        let communicator = match popdist::init() {
+            Ok(communicator) => communicator,
+            // The launcher is about to say what failed.
+            Err(popdist::Error::Failed(_)) if Scheduler::detect() == Some(Scheduler::Poprun) => {
+                return ExitCode::FAILURE;
+            }
+            Err(error) => {
+                Console::new(true, json).note(format_args!("error: {error}"));
+                return ExitCode::FAILURE;
+            }
+        };
+        let console = Console::new(communicator.index() == 0, json);
+        let outcome = cpu_share().and_then(|(threads, isa)| {
+            work(&mut Self {
+                communicator: communicator.clone(),
+                threads,
+                isa,
+                console,
+            })
+        });
+        match outcome.map_err(anyhow::Error::downcast::<Stopped>) {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(Ok(stopped)) => {
+                console.note(&stopped);
+                // No instance leaves, and so has the others ended, before that line is out.
+                let _ = communicator.barrier();
+                stopped.exit_code()
+            }
+            Err(Err(error)) => {
+                // Only a fault between instances may be gone after a restart.
+                let bad_input = !error.chain().any(is_transient);
+                communicator.report_error(&format!("{error:#}"), bad_input);
+                ExitCode::FAILURE
+            }
+        }
     }
 
-    /// Reports the error that ended the job, and gives the status to exit with.
-    pub fn fail(self, error: &anyhow::Error) -> ExitCode {
-        self.console.note(format_args!("error: {error:#}"));
-        ExitCode::FAILURE
+    /// The threads, kernels and stages that this instance's sessions use.
+    pub fn session_options(&self) -> SessionOptions {
+        SessionOptions::default()
+            .threads(self.threads)
+            .isa(self.isa)
+            .ipus_per_replica(self.communicator.topology().num_ipus_per_replica())
     }
 }
 
-/// Checks the variables that a user may set, so that a mistake in one is reported once.
-pub fn check_environment() -> Result<()> {
-    threads().map(drop)
+fn is_transient(cause: &(dyn std::error::Error + 'static)) -> bool {
+    matches!(
+        cause.downcast_ref(),
+        Some(popdist::Error::Failed(_) | popdist::Error::Io { .. })
+    )
 }
 
-fn threads() -> Result<usize> {
-    match std::env::var("POPRUN_THREADS") {
-        Ok(text) => positive_count(&text).map_err(|why| anyhow!("POPRUN_THREADS={text}: {why}")),
-        Err(_) => Ok(1),
-    }
+fn cpu_share() -> Result<(usize, Isa)> {
+    let variable = |name| std::env::var(name).ok().filter(|text| !text.is_empty());
+    let threads = variable("POPRUN_THREADS")
+        .map(|text| positive_count(&text).map_err(|why| anyhow!("POPRUN_THREADS={text}: {why}")));
+    let isa = variable("POPRUN_ISA").map(|text| text.parse().context("POPRUN_ISA"));
+    Ok((
+        threads.transpose()?.unwrap_or(1),
+        isa.transpose()?.unwrap_or_default(),
+    ))
 }

@@ -5,13 +5,21 @@ pub mod data;
 mod instance;
 mod link;
 pub mod metrics;
+mod models;
 mod options;
+mod plan;
+pub mod recovery;
+mod report;
+mod run_folder;
 pub mod scoring;
+pub mod tensor_file;
 mod train;
 
 use std::process::ExitCode;
 
+use console::Console;
 use instance::Instance;
+use popdist::Topology;
 
 pub use link::JobLink;
 
@@ -21,6 +29,10 @@ pub use link::JobLink;
 pub enum Job {
     /// Train a model, and score it on the test split after each epoch
     Train(Box<train::Options>),
+    /// Print the layout, a model's split over the IPUs, and their memory
+    Plan(Box<plan::Options>),
+    /// Write RUN_DIR/report.html, a page of a run's curves and tables
+    Report(report::Options),
 }
 
 impl Job {
@@ -28,34 +40,53 @@ impl Job {
     pub fn validate(&self) -> Result<(), String> {
         match self {
             Job::Train(options) => options.validate(),
-        }?;
-        instance::check_environment().map_err(|error| format!("{error:#}"))
+            Job::Plan(options) => options.validate(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the job needs no instances, and is for [`run_locally`].
+    pub fn is_local(&self) -> bool {
+        matches!(self, Job::Plan(_) | Job::Report(_))
     }
 
     fn wants_json(&self) -> bool {
         match self {
             Job::Train(options) => options.format.json,
+            Job::Plan(options) => options.format.json,
+            Job::Report(_) => false,
         }
     }
 
     fn execute(&self, instance: &mut Instance) -> anyhow::Result<()> {
         match self {
             Job::Train(options) => train::run(options, instance),
+            _ => self.execute_locally(instance.communicator.topology(), instance.console),
+        }
+    }
+
+    fn execute_locally(&self, topology: &Topology, console: Console) -> anyhow::Result<()> {
+        match self {
+            Job::Plan(options) => plan::run(options, topology, console),
+            Job::Report(options) => report::run(options, console),
+            _ => anyhow::bail!("this job needs instances"),
         }
     }
 }
 
 /// Acts as one instance of `job`. The environment says which.
 pub fn run(job: Job) -> ExitCode {
-    let mut instance = match Instance::join(job.wants_json()) {
-        Ok(instance) => instance,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            return ExitCode::FAILURE;
-        }
-    };
-    match job.execute(&mut instance) {
+    Instance::serve(job.wants_json(), |instance| job.execute(instance))
+}
+
+/// Runs a job that [is local](Job::is_local) in this process, for the layout of `topology`.
+pub fn run_locally(job: Job, topology: &Topology) -> ExitCode {
+    let console = Console::new(true, job.wants_json());
+    match job.execute_locally(topology, console) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) => instance.fail(&error),
+        Err(error) => {
+            console.note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Options and value parsers that several jobs share.
 
+use poprun_runtime::SessionOptions;
+
 /// How a job prints its result.
 #[derive(Clone, Debug, clap::Args)]
 pub struct OutputOptions {
@@ -13,5 +15,55 @@ pub fn positive_count(text: &str) -> Result<usize, String> {
     match text.parse() {
         Ok(count) if count > 0 => Ok(count),
         _ => Err("expected a whole number of at least 1".into()),
+    }
+}
+
+/// Parses a finite number above 0.
+pub fn positive_number(text: &str) -> Result<f32, String> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|&number: &f32| number > 0.0 && number.is_finite());
+    number.ok_or("expected a number above 0".into())
+}
+
+/// Parses a finite number of at least 0.
+pub fn non_negative_number(text: &str) -> Result<f32, String> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|&number: &f32| number >= 0.0 && number.is_finite());
+    number.ok_or("expected a number of at least 0".into())
+}
+
+/// The word that chooses `value` on the command line.
+pub fn word(value: &impl clap::ValueEnum) -> String {
+    value
+        .to_possible_value()
+        .map(|value| value.get_name().into())
+        .unwrap_or_default()
+}
+
+/// How a replica's graph is split over `--ipus-per-replica` stages.
+#[derive(Clone, Debug, clap::Args)]
+pub struct SplitOptions {
+    /// Each IPU's share of the memory [default: equal shares]
+    #[arg(
+        long,
+        value_name = "RATIOS",
+        value_delimiter = ',',
+        allow_hyphen_values = true
+    )]
+    split_ratios: Vec<f64>,
+    /// Refuse a split that puts more than this on one IPU
+    #[arg(long, value_name = "BYTES")]
+    max_ipu_memory: Option<usize>,
+}
+
+impl SplitOptions {
+    pub fn apply(&self, options: SessionOptions) -> SessionOptions {
+        options
+            .split_ratios(self.split_ratios.clone())
+            .max_stage_bytes(self.max_ipu_memory)
     }
 }

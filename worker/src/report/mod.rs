@@ -1,0 +1,92 @@
+//! `report`: one self-contained HTML page about a run, finished or not.
+
+mod chart;
+mod page;
+mod tables;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::console::Console;
+use crate::run_folder::metrics::{self, Record};
+use crate::run_folder::{REPORT, RESULT, RunInfo};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Options {
+    /// The folder that `train --output` wrote
+    #[arg(value_name = "RUN_DIR")]
+    folder: PathBuf,
+}
+
+/// What the page shows.
+struct Run {
+    name: String,
+    model: String,
+    class_names: Vec<String>,
+    /// Never empty.
+    records: Vec<Record>,
+    /// `None` until the run has finished.
+    result: Option<Finished>,
+}
+
+#[derive(Deserialize)]
+struct Finished {
+    steps: u64,
+    weights_sha256: String,
+    confusion_matrix: Option<Vec<Vec<u64>>>,
+}
+
+pub fn run(options: &Options, console: Console) -> Result<()> {
+    let path = options.folder.join(REPORT);
+    let page = page::render(&read(&options.folder)?);
+    std::fs::write(&path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    console.say(path.display());
+    Ok(())
+}
+
+fn read(folder: &Path) -> Result<Run> {
+    let info = RunInfo::read(folder)?;
+    let path = folder.join(metrics::FILE);
+    let text = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    let records: Vec<_> = metrics::parse(&text).collect();
+    ensure!(
+        !records.is_empty(),
+        "{} records no step yet",
+        path.display()
+    );
+    let result = std::fs::read(folder.join(RESULT)).ok();
+    let result = result.and_then(|text| serde_json::from_slice::<Finished>(&text).ok());
+    let class_names = serde_json::to_value(&info.data)?["class_names"].take();
+    let name = folder.canonicalize().unwrap_or_else(|_| folder.into());
+    Ok(Run {
+        name: name
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
+        model: info.model,
+        class_names: serde_json::from_value(class_names).unwrap_or_default(),
+        // A run that is being extended still has the result of its earlier end.
+        result: result
+            .filter(|result| records.last().is_some_and(|last| last.step == result.steps)),
+        records,
+    })
+}
+
+/// Makes `text` safe between tags and inside a quoted attribute.
+fn escape(text: &str) -> String {
+    let entities = [
+        ('&', "&amp;"),
+        ('<', "&lt;"),
+        ('>', "&gt;"),
+        ('"', "&quot;"),
+        ('\'', "&#39;"),
+    ];
+    entities
+        .iter()
+        .fold(text.into(), |text: String, (character, entity)| {
+            text.replace(*character, entity)
+        })
+}

@@ -1,0 +1,150 @@
+//! `metrics.jsonl`, which has one line for each step, and its twin for TensorBoard.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::tensorboard;
+use crate::recovery::Folder;
+
+pub const FILE: &str = "metrics.jsonl";
+/// TensorBoard polls its file every few seconds, so events are written in batches.
+const EVENTS_SECONDS: f64 = 1.0;
+const EVENTS_BYTES: usize = 1 << 16;
+
+/// One step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub step: u64,
+    pub epoch: u64,
+    pub loss: f64,
+    pub learning_rate: f32,
+    pub samples: u64,
+    pub seconds: f64,
+    /// Seconds since 1970.
+    pub time: f64,
+    /// Only on the first step after the job started or restarted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<Start>,
+    /// This and the next two are only on the last step of an epoch, or of the run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_loss: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instance_seconds: Vec<InstanceSeconds>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub restarts: u64,
+    pub instances: usize,
+}
+
+/// Where one instance's time went.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct InstanceSeconds {
+    pub host: String,
+    pub data: f64,
+    pub compute: f64,
+    pub communication: f64,
+    pub waiting: f64,
+}
+
+/// The records in `text`. A line that a kill cut short is passed over.
+pub fn parse(text: &[u8]) -> impl Iterator<Item = Record> {
+    text.split(|&byte| byte == b'\n')
+        .filter_map(|line| serde_json::from_slice(line).ok())
+}
+
+pub struct MetricsLog {
+    folder: PathBuf,
+    lines: File,
+    line: Vec<u8>,
+    events: File,
+    pending_events: Vec<u8>,
+    events_time: f64,
+}
+
+impl MetricsLog {
+    /// Keeps the records of the first `steps` steps. The later ones are about to be made again.
+    pub fn open(folder: &Folder, steps: u64) -> Result<Self> {
+        let old = folder.read(FILE)?.unwrap_or_default();
+        let (mut lines, mut events) = (Vec::new(), Vec::new());
+        tensorboard::append_header(&mut events);
+        for record in parse(&old).take_while(|record| record.step <= steps) {
+            append_line(&mut lines, &record);
+            tensorboard::append_record(&mut events, &record);
+        }
+        // New files, so that what a straggler still appends goes to nameless ones.
+        Ok(Self {
+            folder: folder.path().to_owned(),
+            lines: folder.publish_bytes(FILE, &lines)?,
+            line: Vec::with_capacity(512),
+            events: folder.publish_bytes(tensorboard::FILE, &events)?,
+            pending_events: Vec::with_capacity(EVENTS_BYTES + 512),
+            events_time: 0.0,
+        })
+    }
+
+    pub fn append(&mut self, record: &Record) -> Result<()> {
+        self.line.clear();
+        append_line(&mut self.line, record);
+        self.lines
+            .write_all(&self.line)
+            .with_context(|| self.unwritable(FILE))?;
+        tensorboard::append_record(&mut self.pending_events, record);
+        if self.pending_events.len() > EVENTS_BYTES
+            || record.time > self.events_time + EVENTS_SECONDS
+        {
+            self.events_time = record.time;
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        let written = self.events.write_all(&self.pending_events);
+        self.pending_events.clear();
+        written.with_context(|| self.unwritable(tensorboard::FILE))
+    }
+
+    fn unwritable(&self, name: &str) -> String {
+        format!("cannot write {}", self.folder.join(name).display())
+    }
+}
+
+fn append_line(out: &mut Vec<u8>, record: &Record) {
+    serde_json::to_writer(&mut *out, record).expect("a record is plain data");
+    out.push(b'\n');
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reopening_drops_later_steps_and_half_a_line() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::claim(root.path(), "token", None).unwrap().unwrap();
+        let record = |step| Record {
+            step,
+            ..Record::default()
+        };
+        let mut straggler = MetricsLog::open(&folder, 0).unwrap();
+        (1..=3).for_each(|step| straggler.append(&record(step)).unwrap());
+        straggler.lines.write_all(b"{\"step\":4,\"ep").unwrap();
+
+        MetricsLog::open(&folder, 2)
+            .unwrap()
+            .append(&record(3))
+            .unwrap();
+        straggler.append(&record(5)).unwrap();
+        let text = folder.read(FILE).unwrap().unwrap();
+        assert_eq!(parse(&text).collect::<Vec<_>>(), [1, 2, 3].map(record));
+        assert_eq!(text.iter().filter(|&&byte| byte == b'\n').count(), 3);
+    }
+}

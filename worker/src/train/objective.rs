@@ -1,0 +1,196 @@
+//! What turns a model into something to train: its precision, a loss, and an optimizer.
+
+use anyhow::{Result, ensure};
+use ndarray::array;
+use poprun_runtime::{
+    Accumulator, Adam, AdamMode, Builder, DType, Graph, LossScaling, Optimizer, Reduction, Sgd,
+    TensorId, WeightDecayMode,
+};
+
+use super::freeze::FreezeOptions;
+use super::half;
+use crate::data::Target;
+use crate::options::{non_negative_number, positive_number, word};
+use crate::recovery::RecoveryOptions;
+use crate::scoring;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Rule {
+    Sgd,
+    Adam,
+    Adamw,
+    Lamb,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Precision {
+    F32,
+    F16,
+}
+
+#[derive(Clone, Debug, PartialEq, clap::Parser)]
+pub struct ObjectiveOptions {
+    /// The rule that updates the weights
+    #[arg(long, value_enum, default_value = "adam")]
+    optimizer: Rule,
+    /// The size of an update, or its peak under a schedule
+    #[arg(long, value_name = "RATE", default_value = "0.001", value_parser = positive_number)]
+    pub learning_rate: f32,
+    /// The share of sgd's velocity that each step keeps
+    #[arg(long, default_value = "0", value_parser = non_negative_number)]
+    momentum: f32,
+    /// An L2 penalty for sgd and adam, decoupled for adamw and lamb [default: 0.01 for adamw, else 0]
+    #[arg(long, value_name = "FACTOR", value_parser = non_negative_number)]
+    weight_decay: Option<f32>,
+    /// Shrink the gradients to at most this global L2 norm
+    #[arg(long, value_name = "NORM", value_parser = positive_number)]
+    clip_norm: Option<f32>,
+    /// The type of the weights and operands of matrix products and convolutions
+    #[arg(long, value_enum, default_value = "f32")]
+    precision: Precision,
+    /// A fixed scale for the loss [default: a dynamic one for f16, none for f32]
+    #[arg(long, value_name = "SCALE", value_parser = positive_number)]
+    loss_scale: Option<f32>,
+    #[command(flatten)]
+    freeze: FreezeOptions,
+}
+
+/// A model with its loss.
+pub struct Objective {
+    /// Its inputs are the model's, and then `targets`.
+    pub graph: Graph,
+    pub targets: TensorId,
+    pub loss: TensorId,
+    pub optimizer: Optimizer,
+}
+
+impl Default for ObjectiveOptions {
+    fn default() -> Self {
+        clap::Parser::parse_from([""])
+    }
+}
+
+impl ObjectiveOptions {
+    pub fn is_half(&self) -> bool {
+        self.precision == Precision::F16
+    }
+
+    pub fn validate(&self) -> Result<(), String> {
+        if self.momentum > 0.0 && self.optimizer != Rule::Sgd {
+            return Err("--momentum applies only to --optimizer sgd".into());
+        }
+        if self.momentum >= 1.0 {
+            return Err("--momentum must be below 1".into());
+        }
+        Ok(())
+    }
+
+    pub fn record(&self, options: RecoveryOptions) -> RecoveryOptions {
+        let or_none = |value: Option<f32>| value.map_or("none".into(), |value| value.to_string());
+        self.freeze
+            .record(options)
+            .setting("optimizer", word(&self.optimizer))
+            .setting("momentum", self.momentum)
+            .setting("precision", word(&self.precision))
+            .setting("loss scale", or_none(self.loss_scale))
+            .adjustable_setting("learning rate", self.learning_rate)
+            .adjustable_setting("weight decay", self.weight_decay())
+            .adjustable_setting("clipping norm", or_none(self.clip_norm))
+    }
+
+    /// Cross-entropy for classes, and the mean squared error for values.
+    pub fn objective(&self, model: &Graph, target: Target) -> Result<Objective> {
+        let model = if self.is_half() {
+            half::convert(model)?
+        } else {
+            model.clone()
+        };
+        let prediction = match target {
+            Target::Classes(_) => scoring::logits(&model)?,
+            Target::Values(_) => scoring::first_output(&model)?,
+        };
+        let frozen = self.freeze.frozen(&model)?;
+        let mut builder = Builder::from(model);
+        let (targets, loss) = add_loss(&mut builder, prediction, target)?;
+        let optimizer = frozen.into_iter().fold(self.optimizer(), Optimizer::freeze);
+        Ok(Objective {
+            graph: builder.finish(),
+            targets,
+            loss,
+            optimizer,
+        })
+    }
+
+    fn weight_decay(&self) -> f32 {
+        self.weight_decay
+            .unwrap_or(if self.optimizer == Rule::Adamw {
+                0.01
+            } else {
+                0.0
+            })
+    }
+
+    /// The equations and constants are PyTorch's.
+    fn optimizer(&self) -> Optimizer {
+        let adam = Adam::new(self.learning_rate)
+            .epsilon(1e-8)
+            .weight_decay(self.weight_decay());
+        let sgd = Sgd::new(self.learning_rate)
+            .momentum(self.momentum)
+            .weight_decay(self.weight_decay());
+        let optimizer = match self.optimizer {
+            Rule::Sgd => Optimizer::new(sgd.accumulator(Accumulator::Separate)),
+            Rule::Adam => Optimizer::new(adam.weight_decay_mode(WeightDecayMode::L2Regularization)),
+            Rule::Adamw => Optimizer::new(adam),
+            Rule::Lamb => Optimizer::new(adam.epsilon(1e-6).mode(AdamMode::Lamb)),
+        };
+        let scaling = match (self.loss_scale, self.precision) {
+            (Some(scale), _) => LossScaling::Static(scale),
+            (None, Precision::F16) => LossScaling::Dynamic {
+                initial: 32768.0,
+                growth_interval: 2000,
+            },
+            (None, Precision::F32) => LossScaling::Off,
+        };
+        self.clip_norm
+            .into_iter()
+            .fold(optimizer.loss_scaling(scaling), Optimizer::clip_norm)
+    }
+}
+
+/// Gives the input for the targets, and the loss.
+fn add_loss(
+    builder: &mut Builder,
+    prediction: TensorId,
+    target: Target,
+) -> Result<(TensorId, TensorId)> {
+    let rows = builder.graph().batch_size();
+    let mut x = prediction;
+    if builder.graph().info(x)?.shape().len() != 2 {
+        x = builder.reshape(x, &[rows as i64, -1])?;
+    }
+    if builder.graph().info(x)?.dtype() != DType::F32 {
+        x = builder.cast(x, DType::F32)?;
+    }
+    if target == Target::Classes(2) && builder.graph().info(x)?.shape()[1] == 1 {
+        // One logit z for the second class is the pair (0, z), which gives binary cross-entropy.
+        let spread = builder.constant("loss:spread", array![[0f32, 1.0]])?;
+        x = builder.mul(x, spread)?;
+    }
+    let shape = builder.graph().info(x)?.shape();
+    ensure!(
+        shape == [rows, target.width()],
+        "the model gives {shape:?} for {rows} samples, and the labels need {} numbers each",
+        target.width()
+    );
+    Ok(match target {
+        Target::Classes(_) => {
+            let labels = builder.input("loss:labels", DType::I64, &[rows])?;
+            (labels, builder.cross_entropy(x, labels, Reduction::Mean)?)
+        }
+        Target::Values(width) => {
+            let values = builder.input("loss:targets", DType::F32, &[rows, width])?;
+            (values, builder.mse_loss(x, values, Reduction::Mean)?)
+        }
+    })
+}
