@@ -10,6 +10,7 @@ mod hosts;
 mod nodes;
 mod options;
 mod output;
+mod rendezvous;
 mod restarts;
 mod signals;
 

@@ -1,0 +1,151 @@
+//! Programs that use popdist, under this launcher and under other schedulers' variables.
+
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+
+use crate::common::{Run, Running, poprun, wait_for};
+use crate::{free_port, from_shell, shell, state_of};
+
+const ALL_REDUCE: &str = "bench all-reduce --bytes 8";
+const SHORT_TRAINING: &str = "train --max-steps 3 --json";
+
+fn endless_training(options: &str) -> Running {
+    let job = poprun(&format!("{options} train --epochs 1000000")).start();
+    job.wait_for_output("epoch", 2);
+    job
+}
+
+#[test]
+fn an_instance_that_exits_with_0_before_the_rendezvous_fails_the_job() {
+    let job = shell(
+        "-n 3",
+        &format!("[ $RANK = 2 ] || exec $POPRUN {ALL_REDUCE}"),
+    )
+    .run();
+    job.exits_with(1)
+        .fails_once_with("instance 2 ")
+        .says("while its peers were waiting");
+}
+
+#[test]
+fn an_instance_that_exits_with_0_before_a_collective_fails_the_job() {
+    let job = shell(
+        "-n 2",
+        &format!("[ $RANK = 0 ] && more=,8; exec $POPRUN {ALL_REDUCE}$more"),
+    )
+    .run();
+    job.exits_with(1)
+        .fails_once_with("instance 1 ")
+        .says("while its peers were waiting");
+}
+
+#[test]
+fn an_instance_that_never_joins_is_named_after_the_collective_timeout() {
+    let script = format!("[ $RANK = 1 ] && exec sleep 600; exec $POPRUN {ALL_REDUCE}");
+    shell("-n 2 --collective-timeout 1", &script)
+        .run()
+        .exits_with(1)
+        .says("poprun-rs: instance 1 ");
+}
+
+#[test]
+fn the_peers_of_a_killed_instance_say_nothing() {
+    let job = endless_training("-n 3");
+    kill(job.instance(1, 0), Signal::SIGKILL).unwrap();
+    let job = job.finish().exits_with(137).fails_once_with("instance 1 ");
+    assert!(!job.stderr.contains("error"), "{}", job.stderr);
+}
+
+#[test]
+fn a_program_that_is_stopped_below_a_wrapper_is_named() {
+    let job = shell("-n 2 --timeout 2", "$POPRUN train --epochs 1000000; true").start();
+    job.wait_for_output("epoch", 2);
+    kill(
+        *job.processes_with(&["RANK=1"]).last().unwrap(),
+        Signal::SIGSTOP,
+    )
+    .unwrap();
+    job.finish().exits_with(1).says("poprun-rs: instance 1 ");
+}
+
+#[test]
+fn a_suspended_training_job_resumes_without_a_timeout() {
+    let job = endless_training("-n 2 --timeout 2 --collective-timeout 2");
+    job.signal(Signal::SIGTSTP);
+    wait_for("it to stop", || {
+        (state_of(job.pid()) == Some('T')).then_some(())
+    });
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    let epochs = (job.stdout() + &job.stderr()).matches("epoch").count();
+    job.signal(Signal::SIGCONT);
+    job.wait_for_output("epoch", epochs + 10);
+    assert!(!job.stderr().contains("failed"), "{}", job.stderr());
+}
+
+#[test]
+fn bad_input_is_reported_once_and_not_retried() {
+    let job = poprun("-n 3 --max-restarts 3 train --data /no/such/data")
+        .run()
+        .fails_once_with("/no/such/data");
+    assert!(!job.stderr.contains("restart"), "{}", job.stderr);
+}
+
+#[test]
+fn many_instances_all_reduce_under_the_usual_limit_of_open_files() {
+    let job = from_shell(&format!(
+        r#"ulimit -n 1024; exec "$0" -n 256 --timeout 100 {ALL_REDUCE} --json"#
+    ))
+    .run();
+    assert_eq!(job.succeeds().result()["bytes"], 8);
+}
+
+#[test]
+fn the_pods_of_an_indexed_job_start_in_any_order_and_reach_the_same_weights() {
+    let expected = poprun(&format!("--num-replicas 4 {SHORT_TRAINING}"))
+        .run()
+        .succeeds()
+        .result();
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
+    let rendezvous = format!(
+        "{}:{}",
+        if has_ipv6 { "[::1]" } else { "127.0.0.1" },
+        free_port()
+    );
+    let pod = |index: u32| {
+        let mut pod: Command = poprun(&format!("--num-replicas 4 {SHORT_TRAINING}"));
+        pod.env("JOB_COMPLETION_INDEX", index.to_string())
+            .env("POPDIST_NUM_INSTANCES", "3");
+        pod.env("POPDIST_RENDEZVOUS", &rendezvous)
+            .env("POPDIST_SECRET", "ours");
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        pod.start()
+    };
+    let [third, second, first] = [2, 1, 0].map(pod).map(|pod| pod.finish().succeeds());
+    assert_eq!(first.result()["instances"], 3);
+    assert_eq!(first.result()["weights_sha256"], expected["weights_sha256"]);
+    assert_eq!(second.stdout + &third.stdout, "");
+}
+
+#[test]
+fn under_a_scheduler_only_num_instances_brings_in_the_launcher() {
+    let in_step = |options: &str| {
+        let variables = [
+            ("SLURM_PROCID", "0"),
+            ("SLURM_STEP_ID", "0"),
+            ("SLURM_NTASKS", "1"),
+            ("SLURM_NNODES", "1"),
+        ];
+        poprun(&format!("{options} --max-restarts 1 {SHORT_TRAINING}"))
+            .envs(variables)
+            .run()
+            .succeeds()
+    };
+    assert_eq!(
+        in_step("")
+            .says("--max-restarts without --num-instances")
+            .result()["instances"],
+        1
+    );
+    assert_eq!(in_step("--num-instances 2").result()["instances"], 2);
+}
