@@ -8,9 +8,11 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use crate::common::{BINARY, Run, Running, command};
+use crate::common::{BINARY, Run, Running, all_processes, command};
 
 /// Launchers usually run on `front`. Host `i` has the addresses that end in `i + 1`.
 const HOSTS: [&str; 3] = ["front", "a", "b"];
@@ -134,6 +136,23 @@ impl Network {
             .unwrap()
             .parse()
             .unwrap()
+    }
+}
+
+/// An sshd that serves a connection which was cut would stay for hours.
+impl Drop for Network {
+    fn drop(&mut self) {
+        let namespace = |pid: Pid| std::fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+        let ours: Vec<_> = self
+            .hosts
+            .iter()
+            .filter_map(|host| namespace(host.pid()))
+            .collect();
+        for pid in
+            all_processes().filter(|&pid| namespace(pid).is_some_and(|its| ours.contains(&its)))
+        {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
     }
 }
 

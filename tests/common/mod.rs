@@ -101,6 +101,13 @@ fn poll<T>(mut check: impl FnMut() -> Option<T>) -> Option<T> {
     None
 }
 
+pub fn all_processes() -> impl Iterator<Item = Pid> {
+    let entries = std::fs::read_dir("/proc")
+        .expect("/proc is mounted")
+        .flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
+}
+
 /// A running job. Dropping it kills whatever is left of it.
 pub struct Running {
     pub child: Child,
@@ -146,7 +153,7 @@ impl Running {
 
     /// Those whose environment has each `NAME=VALUE` of `variables`, oldest first.
     pub fn processes_with(&self, variables: &[&str]) -> Vec<Pid> {
-        let matches = |pid: &i32| {
+        let matches = |pid: &Pid| {
             let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
             let has = |variable: &str| {
                 environment
@@ -155,11 +162,7 @@ impl Running {
             };
             has(&self.mark) && variables.iter().copied().all(has)
         };
-        let entries = std::fs::read_dir("/proc")
-            .expect("/proc is mounted")
-            .flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let mut pids: Vec<Pid> = pids.filter(matches).map(Pid::from_raw).collect();
+        let mut pids: Vec<Pid> = all_processes().filter(matches).collect();
         // Pids wrap around.
         pids.sort_by_key(|pid| (pid.as_raw() < self.pid().as_raw(), *pid));
         pids
@@ -212,6 +215,7 @@ impl Drop for Running {
         for pid in self.processes() {
             let _ = kill(pid, Signal::SIGKILL);
         }
+        let _ = self.child.kill();
         let _ = self.child.wait();
     }
 }
