@@ -38,20 +38,36 @@ def time_to_finish(command: list[str]) -> float:
     return time.perf_counter() - started
 
 
+def start_job(command: list[str]) -> subprocess.Popen[bytes]:
+    nothing = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=nothing, stdout=subprocess.PIPE, stderr=nothing)
+
+
+def kill_one(job: subprocess.Popen[bytes]) -> float:
+    """Waits until every instance has printed its pid, and returns the time of the kill."""
+    assert job.stdout is not None
+    pids = [int(job.stdout.readline().split()[-1]) for _ in range(INSTANCES)]
+    time.sleep(0.1)
+    killed = time.perf_counter()
+    os.kill(pids[INSTANCES // 2], signal.SIGKILL)
+    return killed
+
+
 def time_from_kill_to_exit(launcher: list[str]) -> float:
-    with subprocess.Popen(
-        [*launcher, "sh", "-c", "echo $$; exec sleep 60"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-    ) as job:
-        assert job.stdout is not None
-        pids = [int(job.stdout.readline().split()[-1]) for _ in range(INSTANCES)]
-        time.sleep(0.1)
-        started = time.perf_counter()
-        os.kill(pids[INSTANCES // 2], signal.SIGKILL)
+    with start_job([*launcher, "sh", "-c", "echo $$; exec sleep 60"]) as job:
+        started = kill_one(job)
         if job.wait() == 0:
             sys.exit(f"{launcher[0]} did not notice the kill")
+        return time.perf_counter() - started
+
+
+def time_from_kill_to_restart(launcher: list[str]) -> float:
+    script = '[ "$TORCHELASTIC_RESTART_COUNT" = 0 ] && echo $$ && exec sleep 60; echo again'
+    with start_job([*launcher, "--max-restarts", "1", "sh", "-c", script]) as job:
+        started = kill_one(job)
+        assert job.stdout is not None
+        if not all(b"again" in job.stdout.readline() for _ in range(INSTANCES)):
+            sys.exit(f"{launcher[0]} did not restart")
         return time.perf_counter() - started
 
 
@@ -86,6 +102,9 @@ def start(commands: Launchers) -> dict[str, bool]:
 def failure(commands: Launchers) -> dict[str, bool]:
     title = f"`kill -9` one of {INSTANCES}, to the launcher's exit"
     times = compare(title, commands, time_from_kill_to_exit, TORCHRUN_EVERY)
+    restarting = {name: command for name, command in commands.items() if name != "mpirun"}
+    title = f"`kill -9` one of {INSTANCES}, until all run again"
+    compare(title, restarting, time_from_kill_to_restart, TORCHRUN_EVERY)
     return {"a failure ends the job within 100 ms": times["poprun-rs"] < 0.1}
 
 

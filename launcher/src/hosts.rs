@@ -1,5 +1,6 @@
 //! Host lists: `--host a,b[1-3]:2` and MPI's host files.
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::net::Ipv6Addr;
 use std::path::Path;
@@ -8,6 +9,9 @@ use crate::config::BadOptions;
 use crate::options::MAX_INSTANCES;
 
 const MAX_HOSTS: usize = MAX_INSTANCES as usize;
+/// A scheduler's node file names each host once for every core.
+const MAX_ENTRIES: usize = 1 << 18;
+const MAX_NAME_BYTES: usize = 1024;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,10 +44,7 @@ pub(crate) fn from_lists(lists: &[String]) -> Result<Vec<Host>, BadOptions> {
             add_entry(&mut hosts, entry).map_err(|why| format!("--host {list:?}: {why}"))?;
         }
     }
-    if hosts.is_empty() {
-        return Err("--host names no host".into());
-    }
-    Ok(hosts)
+    merge(hosts).map_err(|why| format!("--host: {why}").into())
 }
 
 pub(crate) fn from_file(path: &Path) -> Result<Vec<Host>, BadOptions> {
@@ -77,10 +78,7 @@ fn parse_file(text: &str) -> Result<Vec<Host>, String> {
         let entry = line.split(['#', '\x1a']).next().unwrap_or_default();
         add_entry(&mut hosts, entry).map_err(|why| format!("line {number}: {why}"))?;
     }
-    if hosts.is_empty() {
-        return Err("it names no host".into());
-    }
-    Ok(hosts)
+    merge(hosts)
 }
 
 fn split_outside_brackets(list: &str) -> impl Iterator<Item = &str> {
@@ -115,9 +113,14 @@ fn add_entry(hosts: &mut Vec<Host>, entry: &str) -> Result<(), String> {
         }
     }
     for name in expand(pattern)? {
-        add(hosts, Host { name, slots })?;
+        check_name(&name)?;
+        hosts.push(Host { name, slots });
     }
-    Ok(())
+    if hosts.len() > MAX_ENTRIES {
+        Err(too_many())
+    } else {
+        Ok(())
+    }
 }
 
 fn is_ipv6(word: &str) -> bool {
@@ -129,28 +132,37 @@ fn slot_count(text: &str) -> Result<u32, String> {
         .map_err(|_| format!("{text:?} is not a number of slots"))
 }
 
-/// A host that is named again stays one host, with the slots of both.
-fn add(hosts: &mut Vec<Host>, host: Host) -> Result<(), String> {
+fn check_name(name: &str) -> Result<(), String> {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-._@:".contains(letter);
     // ssh would take a leading dash for an option.
-    if host.name.is_empty() || host.name.starts_with('-') || !host.name.chars().all(is_plain) {
-        return Err(format!("{:?} is not a host name", host.name));
-    }
-    let is_local = host.is_local();
-    let is_same = |known: &&mut Host| {
-        known.name.eq_ignore_ascii_case(&host.name) || (is_local && known.is_local())
-    };
-    if let Some(known) = hosts.iter_mut().find(is_same) {
-        known.slots = known
-            .slots
-            .zip(host.slots)
-            .map(|(some, more)| some.saturating_add(more));
-    } else if hosts.len() < MAX_HOSTS {
-        hosts.push(host);
-    } else {
-        return Err(too_many());
+    if name.is_empty() || name.starts_with('-') || !name.chars().all(is_plain) {
+        return Err(format!("{name:?} is not a host name"));
     }
     Ok(())
+}
+
+/// A host that is named again stays one host, with the slots of both.
+fn merge(entries: Vec<Host>) -> Result<Vec<Host>, String> {
+    let mut hosts: Vec<Host> = Vec::new();
+    let mut places = HashMap::new();
+    for entry in entries {
+        let key = (!entry.is_local()).then(|| entry.name.to_ascii_lowercase());
+        let place = *places.entry(key).or_insert(hosts.len());
+        match hosts.get_mut(place) {
+            Some(known) => {
+                known.slots = known
+                    .slots
+                    .zip(entry.slots)
+                    .map(|(some, more)| some.saturating_add(more))
+            }
+            None => hosts.push(entry),
+        }
+    }
+    match hosts.len() {
+        0 => Err("it names no host".into()),
+        1..=MAX_HOSTS => Ok(hosts),
+        _ => Err(too_many()),
+    }
 }
 
 fn too_many() -> String {
@@ -161,6 +173,11 @@ fn too_many() -> String {
 fn expand(pattern: &str) -> Result<Vec<String>, String> {
     if is_ipv6(pattern) {
         return Ok(vec![pattern.trim_matches(['[', ']']).into()]);
+    }
+    if pattern.len() > MAX_NAME_BYTES {
+        return Err(format!(
+            "a host's name is longer than {MAX_NAME_BYTES} bytes"
+        ));
     }
     let mut names = vec![String::new()];
     let mut rest = pattern;
@@ -265,5 +282,10 @@ mod tests {
                 .starts_with("line 2")
         );
         assert!(parse_file("# nothing\n").is_err());
+        assert!(
+            parse_file(&"a[1-4000]\n".repeat(100_000))
+                .unwrap_err()
+                .contains("at most")
+        );
     }
 }

@@ -75,7 +75,11 @@ impl Launch {
         let config = self.0;
         print_without_effect(&config.without_effect);
         if config.options.dry_run {
-            let _ = io::stdout().write_all(config.table(&config.layout).as_bytes());
+            let table = config.table(&config.layout);
+            let _ = match config.program.keeps_stdout_for_json() {
+                true => io::stderr().write_all(table.as_bytes()),
+                false => io::stdout().write_all(table.as_bytes()),
+            };
             return ExitCode::SUCCESS;
         }
         exit_code(match config.node_rank {

@@ -23,6 +23,10 @@ impl Program {
         matches!(self, Program::BuiltIn(_))
     }
 
+    pub(crate) fn keeps_stdout_for_json(&self) -> bool {
+        matches!(self, Program::BuiltIn(words) if words.iter().any(|word| word == "--json"))
+    }
+
     /// Puts Python before a script or a module, as torchrun does.
     pub(crate) fn with_interpreter(self, options: &Options) -> Self {
         let Program::External(words) = &self else {

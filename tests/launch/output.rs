@@ -135,6 +135,15 @@ fn a_failure_ends_the_instances_while_nobody_reads() {
 }
 
 #[test]
+fn sigterm_ends_the_launcher_while_nobody_reads() {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let job = shell("", "yes").stdout(writer).start();
+    reader.read_exact(&mut [0; 200_000]).unwrap();
+    job.signal(nix::sys::signal::SIGTERM);
+    job.finish().exits_with(143);
+}
+
+#[test]
 fn the_log_folder_gets_every_instances_bytes_and_keeps_earlier_ones() {
     let folder = tempfile::tempdir().unwrap();
     for _ in 0..2 {

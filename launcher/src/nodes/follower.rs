@@ -38,6 +38,7 @@ pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
         leader_silence: Silence::default(),
         patience: Some(super::join_timeout(&config)),
         has_started: false,
+        was_interrupted: false,
         has_had_ctrl_c: false,
         config,
         rank,
@@ -48,7 +49,10 @@ pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
         .run(protocol::inbox(BufReader::new(reader)), &signals)
         .await;
     relay.fleet.disband(status).await;
-    Ok(relay.console.close(status, &signals).await)
+    Ok(relay
+        .console
+        .close(status, relay.was_interrupted, &signals)
+        .await)
 }
 
 /// Keeps trying, since node 0 may start later.
@@ -109,6 +113,7 @@ struct Relay {
     /// How long node 0 may be silent: long while it gathers the nodes, and for ever in a pause.
     patience: Option<Duration>,
     has_started: bool,
+    was_interrupted: bool,
     has_had_ctrl_c: bool,
 }
 
@@ -147,7 +152,8 @@ impl Relay {
     fn on_signal(&mut self, signal: i32) -> Option<u8> {
         let is_second_ctrl_c =
             signal == libc::SIGINT && std::mem::replace(&mut self.has_had_ctrl_c, true);
-        if is_second_ctrl_c || (!self.has_started && crate::sys::signals::ends_a_job(signal)) {
+        self.was_interrupted |= crate::sys::signals::ends_a_job(signal);
+        if is_second_ctrl_c || (self.was_interrupted && !self.has_started) {
             return Some(Ending::Signal(signal).status());
         }
         match signal {

@@ -9,16 +9,20 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::Instant;
 
 use self::logs::Logs;
 use self::screen::{Screen, Speaker};
 pub(crate) use self::tail::Tail;
 use crate::protocol::{Ending, Outbox, Stream, ToAgent};
 use crate::sys::signals::Signals;
+
+const INTERRUPTED_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tags {
@@ -88,9 +92,10 @@ impl Console {
         let _ = self.tasks.send(Task::Note(text));
     }
 
-    /// Waits until everything is written, which a stalled reader can put off until the user
-    /// interrupts. Returns `status`, or 1 in place of 0 if output was lost.
-    pub async fn close(mut self, mut status: u8, signals: &Signals) -> u8 {
+    /// Waits until everything is written. A stalled reader can put that off, but not for long
+    /// once the user has interrupted. Returns `status`, or 1 in place of 0 if output was lost.
+    pub async fn close(mut self, mut status: u8, was_interrupted: bool, signals: &Signals) -> u8 {
+        let give_up_at = was_interrupted.then(|| Instant::now() + INTERRUPTED_WAIT);
         let _ = self.tasks.send(Task::Flush);
         loop {
             tokio::select! {
@@ -102,6 +107,7 @@ impl Console {
                         status = status.max(1);
                     }
                 },
+                () = crate::silence::until(give_up_at) => return status.max(1),
                 signal = signals.next_ending() => return Ending::Signal(signal).status(),
             }
         }

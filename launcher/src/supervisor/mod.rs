@@ -71,7 +71,11 @@ pub(crate) async fn run(config: Config) -> io::Result<u8> {
     supervisor.fleet.disband(report.status).await;
     Ok(supervisor
         .console
-        .close(report.status, &supervisor.signals)
+        .close(
+            report.status,
+            supervisor.interrupted_by.is_some(),
+            &supervisor.signals,
+        )
         .await)
 }
 
