@@ -1,29 +1,18 @@
-//! What the launcher and an agent say to each other: a greeting line, then messages, each
-//! a little-endian `u32` length and that many bytes of bincode.
+//! What the launcher and an agent say to each other. Any change needs a new version in `wire`.
+
+mod wire;
 
 use std::ffi::OsString;
-use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use popdist::{Subnet, Transport};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{
-    AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt,
-};
-use tokio::sync::mpsc;
 
+pub(crate) use self::wire::{Outbox, expect_greeting, greet, inbox, read, write};
 use crate::layout::Layout;
 use crate::options::Binding;
 use crate::program::Program;
-
-const GREETING_PREFIX: &str = "poprun-rs agent, ";
-/// The release is part of it, since two releases need not compute the same bits.
-const VERSION: &str = concat!("protocol 1, release ", env!("CARGO_PKG_VERSION"));
-/// A login shell may print this much before the agent starts.
-const MAX_BYTES_BEFORE_GREETING: u64 = 64 << 10;
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToAgent {
@@ -224,147 +213,6 @@ impl Ending {
         match self {
             Ending::Status(status) => status,
             Ending::Signal(signal) => 128 | signal as u8,
-        }
-    }
-}
-
-pub(crate) async fn greet(writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-    writer
-        .write_all(format!("\n{GREETING_PREFIX}{VERSION}\n").as_bytes())
-        .await
-}
-
-/// Skips whatever a login shell prints. The error says what came in place of a greeting.
-pub(crate) async fn expect_greeting(
-    reader: &mut (impl AsyncBufRead + Unpin),
-) -> Result<(), String> {
-    let mut lines = reader.take(MAX_BYTES_BEFORE_GREETING).split(b'\n');
-    let mut last = String::new();
-    while let Ok(Some(line)) = lines.next_segment().await {
-        let line = String::from_utf8_lossy(&line);
-        match line.trim().strip_prefix(GREETING_PREFIX) {
-            Some(VERSION) => return Ok(()),
-            Some(other) => {
-                return Err(format!(
-                    "it has another version of poprun-rs ({other}; this is {VERSION})"
-                ));
-            }
-            None if line.trim().is_empty() => {}
-            None => last = line.chars().take(200).collect(),
-        }
-    }
-    let answer = if last.is_empty() {
-        last
-    } else {
-        format!(" (the answer was {last:?})")
-    };
-    Err(format!(
-        "no poprun-rs of this version started there{answer}"
-    ))
-}
-
-fn encoding() -> impl bincode::config::Config {
-    bincode::config::standard().with_limit::<MAX_MESSAGE_BYTES>()
-}
-
-pub(crate) async fn write(
-    writer: &mut (impl AsyncWrite + Unpin),
-    message: &impl Serialize,
-) -> io::Result<()> {
-    let mut frame = vec![0; 4];
-    let length = bincode::serde::encode_into_std_write(message, &mut frame, encoding())
-        .map_err(io::Error::other)?;
-    frame[..4].copy_from_slice(&(length as u32).to_le_bytes());
-    writer.write_all(&frame).await
-}
-
-pub(crate) async fn read<M: DeserializeOwned>(
-    reader: &mut (impl AsyncRead + Unpin),
-) -> io::Result<M> {
-    let garbled = || io::Error::new(io::ErrorKind::InvalidData, "a message was garbled");
-    let length = reader.read_u32_le().await? as usize;
-    if length > MAX_MESSAGE_BYTES {
-        return Err(garbled());
-    }
-    let mut frame = vec![0; length];
-    reader.read_exact(&mut frame).await?;
-    match bincode::serde::decode_from_slice(&frame, encoding()) {
-        Ok((message, used)) if used == length => Ok(message),
-        _ => Err(garbled()),
-    }
-}
-
-/// Sends messages in order, and never makes its user wait. What is sent on a broken link is
-/// dropped: the reading side is the one that notices.
-pub(crate) struct Outbox<M>(mpsc::UnboundedSender<M>);
-
-impl<M: Serialize + 'static> Outbox<M> {
-    pub fn new(mut writer: impl AsyncWrite + Unpin + 'static) -> Self {
-        let (sender, mut messages) = mpsc::unbounded_channel::<M>();
-        tokio::task::spawn_local(async move {
-            while let Some(message) = messages.recv().await {
-                if write(&mut writer, &message).await.is_err() {
-                    break;
-                }
-            }
-        });
-        Self(sender)
-    }
-
-    pub fn send(&self, message: M) {
-        let _ = self.0.send(message);
-    }
-}
-
-impl<M> Clone for Outbox<M> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-/// Reads messages ahead, so that waiting for one can be cancelled. Closes when the link does.
-pub(crate) fn inbox<M: DeserializeOwned + 'static>(
-    mut reader: impl AsyncRead + Unpin + 'static,
-) -> mpsc::Receiver<M> {
-    let (sender, messages) = mpsc::channel(64);
-    tokio::task::spawn_local(async move {
-        while let Ok(message) = read(&mut reader).await {
-            if sender.send(message).await.is_err() {
-                break;
-            }
-        }
-    });
-    messages
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn the_greeting_is_found_after_a_login_banner() {
-        let mut stream = b"Welcome \xff\nno newline".to_vec();
-        greet(&mut stream).await.unwrap();
-        write(&mut stream, &FromAgent::Drained).await.unwrap();
-        let mut reader = stream.as_slice();
-        expect_greeting(&mut reader).await.unwrap();
-        assert!(matches!(read(&mut reader).await, Ok(FromAgent::Drained)));
-    }
-
-    #[tokio::test]
-    async fn garbled_messages_are_errors() {
-        let huge_text = [10, 0, 0, 0, 1, 253, 255, 255, 255, 255, 255, 255, 255, 127];
-        for frame in [
-            &[255, 255, 255, 255][..],
-            &[1, 0, 0, 0, 99],
-            &[2, 0, 0, 0, 6, 0],
-            &[9, 0, 0, 0, 6],
-            &huge_text,
-        ] {
-            assert!(
-                read::<FromAgent>(&mut &frame[..]).await.is_err(),
-                "{frame:?}"
-            );
         }
     }
 }

@@ -1,5 +1,7 @@
 //! One start of the job, from reaching the hosts until nothing of it is left.
 
+mod on_signal;
+
 use std::time::Duration;
 
 use popdist::coordinator::{Coordinator, Event};
@@ -14,14 +16,9 @@ use crate::link::Heard;
 use crate::output::{self, Piece};
 use crate::protocol::{Ending, Exit, FromAgent, ToAgent};
 use crate::silence::until;
-use crate::sys::signals;
 
 /// The longest wait to learn which instance failed first, before the rest get SIGTERM.
 const DOUBT_WAIT: Duration = Duration::from_secs(1);
-/// After a second Ctrl-C, a host that takes longer than this is left to its agent.
-const KILL_WAIT: Duration = Duration::from_secs(1);
-/// Time for the links to carry a pause before this process stops.
-const PAUSE_WAIT: Duration = Duration::from_millis(20);
 
 pub(super) struct Outcome {
     pub report: Report,
@@ -221,43 +218,6 @@ impl<'a> Attempt<'a> {
                 Heard::End(reason) => self.lose(host, reason),
             },
         }
-    }
-
-    async fn on_own_signal(&mut self, signal: i32) {
-        match signal {
-            libc::SIGTSTP => self.suspend().await,
-            libc::SIGINT if std::mem::replace(&mut self.has_had_ctrl_c, true) => {
-                self.on_signal(libc::SIGKILL)
-            }
-            _ => self.on_signal(signal),
-        }
-    }
-
-    fn on_signal(&mut self, signal: i32) {
-        match signal {
-            libc::SIGUSR1 | libc::SIGUSR2 => self.job.fleet.tell_all(|| ToAgent::Signal(signal)),
-            libc::SIGKILL if self.phase != Phase::Connecting => {
-                self.stop(signal, Duration::ZERO);
-                self.phase = Phase::Killing(Instant::now() + KILL_WAIT);
-            }
-            // Slurm signals the launcher of every node, and once is enough.
-            _ if signals::ends_a_job(signal) && self.job.interrupted_by != Some(signal) => {
-                self.job.interrupted_by.get_or_insert(signal);
-                self.stop(
-                    signal,
-                    self.job.config.options.save_grace_period(self.uses_popdist),
-                );
-            }
-            _ => {}
-        }
-    }
-
-    /// Stops the whole job, and returns when the shell continues this process.
-    async fn suspend(&mut self) {
-        self.job.fleet.tell_all(|| ToAgent::Pause);
-        tokio::time::sleep(PAUSE_WAIT).await;
-        signals::send(nix::unistd::Pid::this(), libc::SIGSTOP);
-        self.job.fleet.tell_all(|| ToAgent::Resume);
     }
 
     fn on_rendezvous(&mut self, event: Event) {
