@@ -44,6 +44,7 @@ mod program;
 mod random;
 mod session;
 mod tensor;
+mod trace;
 
 pub use error::{Error, Result};
 pub use graph::{Attribute, Attributes, Builder, Graph, Node, Reduction, TensorId, TensorInfo};
@@ -58,4 +59,5 @@ pub use session::{
     Plan, Session, SessionOptions, Training, TrainingSession,
 };
 pub use tensor::{DType, Element, Stored, Tensor};
+pub use trace::{Phase, Span};
 pub use {half, ndarray};

@@ -1,6 +1,5 @@
 //! The one thing the runtime asks of the outside: sums and gathers across instances.
 
-use crate::error::{Error, Result};
 use std::ops::Range;
 
 /// Why a [`Link`] failed.
@@ -133,91 +132,5 @@ impl Link for Local {
         _: &[Range<usize>],
     ) -> Result<(), LinkError> {
         Ok(())
-    }
-}
-
-/// A session's end of its link. It serves the sets that lie within this instance by itself.
-pub(crate) struct Peers {
-    link: Box<dyn Link>,
-    pub(crate) total: usize,
-    pub(crate) local: Range<usize>,
-}
-
-impl Peers {
-    pub(crate) fn new(link: Box<dyn Link>) -> Result<Self> {
-        let (total, local) = (link.total_replicas(), link.local_replicas());
-        crate::error::ensure!(
-            !local.is_empty() && local.end <= total,
-            "an instance needs at least one of the job's {total} replicas, but holds {local:?}"
-        );
-        Ok(Self { link, total, local })
-    }
-
-    /// Whether every member of `set` runs here.
-    pub(crate) fn holds(&self, set: ReplicaSet) -> bool {
-        self.local.contains(&set.first) && self.local.contains(&set.owner_of(0))
-    }
-
-    pub(crate) fn reduce_scatter(
-        &mut self,
-        set: ReplicaSet,
-        rows: &mut [f32],
-        segments: &[Range<usize>],
-    ) -> Result<()> {
-        let outcome = if self.holds(set) {
-            Local::new(set.size).reduce_scatter(set, rows, segments)
-        } else {
-            self.link.reduce_scatter(set, rows, segments)
-        };
-        outcome.map_err(Error::Link)
-    }
-
-    pub(crate) fn all_gather(
-        &mut self,
-        set: ReplicaSet,
-        buffer: &mut [f32],
-        segments: &[Range<usize>],
-    ) -> Result<()> {
-        if self.holds(set) {
-            return Ok(());
-        }
-        self.link
-            .all_gather(set, buffer, segments)
-            .map_err(Error::Link)
-    }
-
-    /// Fills in the other instances' entries of `board`.
-    pub(crate) fn share(&mut self, board: &mut Board) -> Result<()> {
-        let whole = 0..board.values.len();
-        self.all_gather(ReplicaSet::all(self.total), &mut board.values, &[whole])
-    }
-}
-
-/// An entry of equal length for each replica of the job, to be shared by [`Peers::share`].
-pub(crate) struct Board {
-    values: Vec<f32>,
-    replicas: usize,
-}
-
-impl Board {
-    pub(crate) fn new(replicas: usize, entry_len: usize) -> Self {
-        Self {
-            values: vec![0.0; replicas * entry_len],
-            replicas,
-        }
-    }
-
-    fn range(&self, replica: usize) -> Range<usize> {
-        let everyone = ReplicaSet::all(self.replicas);
-        everyone.slice(everyone.slice_owned_by(replica), self.values.len())
-    }
-
-    pub(crate) fn entry(&self, replica: usize) -> &[f32] {
-        &self.values[self.range(replica)]
-    }
-
-    pub(crate) fn entry_mut(&mut self, replica: usize) -> &mut [f32] {
-        let range = self.range(replica);
-        &mut self.values[range]
     }
 }

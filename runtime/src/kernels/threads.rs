@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 /// Long enough to bridge the gap between two kernels, since waking a thread takes about as long.
 const SPIN: Duration = Duration::from_micros(100);
 
-/// The floats of scratch memory that each thread has: half of a small L2 cache.
-pub(crate) const SCRATCH_LEN: usize = 1 << 16;
+/// The floats of scratch memory that each thread has.
+pub(crate) const SCRATCH_LEN: usize = 80 << 10;
 
 /// A thread's own working memory, aligned to a cache line.
 #[repr(align(64))]

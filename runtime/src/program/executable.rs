@@ -3,7 +3,9 @@
 use super::arena::Arena;
 use super::{BufferId, Context, Kernel, Memory, Place, Program, Rows, Source, Step};
 use crate::error::{Error, Result};
+use crate::trace::Work;
 use std::collections::HashMap;
+use std::time::Instant;
 
 /// A kernel with the places of its buffers.
 pub(crate) struct Instruction {
@@ -11,6 +13,7 @@ pub(crate) struct Instruction {
     inputs: Vec<Place>,
     outputs: Vec<Place>,
     pub(crate) node: usize,
+    is_backward: bool,
 }
 
 pub(crate) struct Executable {
@@ -67,6 +70,7 @@ impl Instruction {
             inputs,
             outputs,
             node: step.node,
+            is_backward: step.is_backward,
         }
     }
 
@@ -85,6 +89,7 @@ impl Instruction {
             .iter()
             .filter(|it| it.outputs.iter().any(|output| output.bytes > 0))
         {
+            let start = Instant::now();
             // SAFETY: `new` checked the step's own places. Another slot has other activations, and
             // each place outside the slots is written by one instruction and read by no other.
             let (inputs, outputs) = unsafe {
@@ -94,6 +99,15 @@ impl Instruction {
                 .kernel
                 .run(context, inputs, outputs)
                 .map_err(|error| (instruction.node, error))?;
+            if let Some(recorder) = context.recorder {
+                recorder.record(
+                    Work::Node {
+                        index: instruction.node,
+                        is_backward: instruction.is_backward,
+                    },
+                    start,
+                );
+            }
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use super::{BufferId, Inputs, Outputs, Program};
 use crate::error::{Error, Result, invalid};
 use crate::kernels::isa::Isa;
 use crate::kernels::threads::Pool;
+use crate::trace::Recorder;
 use std::any::Any;
 
 /// Elementwise work below this many elements is not worth another thread.
@@ -73,6 +74,7 @@ pub(crate) struct Position {
 pub(crate) struct Context<'a> {
     pub(crate) isa: Isa,
     pub(crate) pool: &'a Pool,
+    pub(crate) recorder: Option<&'a Recorder>,
     pub(crate) position: Position,
     /// The real rows of this micro-batch; the rest is padding.
     pub(crate) rows: usize,
@@ -88,6 +90,7 @@ impl<'a> Context<'a> {
         Self {
             isa,
             pool,
+            recorder: None,
             position: Position::default(),
             rows,
             loss_scale: 1.0,

@@ -21,8 +21,7 @@ use crate::tensor::{Lane, Tensor, Words};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// Later buffers have higher ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct BufferId(usize);
 
 /// Where a buffer's contents come from.
@@ -56,8 +55,9 @@ pub(crate) struct Step {
     pub(crate) kernel: Box<dyn Kernel>,
     pub(crate) inputs: Vec<BufferId>,
     pub(crate) outputs: Vec<BufferId>,
-    /// The graph's node that it belongs to, forwards or backwards.
+    /// The graph's node that it belongs to.
     pub(crate) node: usize,
+    pub(crate) is_backward: bool,
 }
 
 /// A running average that a variable keeps, in place of being trained.
@@ -76,8 +76,9 @@ pub(crate) struct Program {
     pub(crate) statistics: Vec<Statistic>,
     /// Permutations already made, by source and order.
     pub(crate) permuted: HashMap<(BufferId, Vec<usize>), BufferId>,
-    /// The node that new steps belong to.
+    /// The node and the pass that new steps belong to.
     pub(crate) node: usize,
+    pub(crate) is_backward: bool,
     /// Whether ops such as dropout and batch norm take their training form.
     pub(crate) is_training: bool,
     /// The rows of a full micro-batch.
@@ -173,6 +174,7 @@ impl Program {
             inputs,
             outputs,
             node: self.node,
+            is_backward: self.is_backward,
         });
     }
 
@@ -196,15 +198,15 @@ impl Program {
             .steps
             .iter()
             .rposition(|step| step.outputs.contains(&source));
-        let node = self
-            .steps
-            .get(producer.unwrap_or(0))
-            .map_or(0, |step| step.node);
+        let neighbour = self.steps.get(producer.unwrap_or(0));
+        let (node, is_backward) =
+            neighbour.map_or((0, false), |step| (step.node, step.is_backward));
         let step = Step {
             kernel: Box::new(how),
             inputs: vec![source],
             outputs: vec![sink],
             node,
+            is_backward,
         };
         self.steps
             .insert(producer.map_or(0, |index| index + 1), step);

@@ -141,7 +141,7 @@ impl Program {
                 .is_some_and(|&right| self.buffer(right).fixed);
             let product = step.kernel_as_mut::<Product>();
             if let Some(pack) = product.and_then(|product| product.split_off_packing(isa, fixed)) {
-                self.node = step.node;
+                (self.node, self.is_backward) = (step.node, step.is_backward);
                 let shape = pack.shape();
                 step.inputs[1] = self.emit(pack, &[step.inputs[1]], Lane::Float, &shape);
             }

@@ -2,9 +2,10 @@
 
 use super::lowering::Objective;
 use super::options::{DataFlow, SessionOptions};
+use super::peers::{Board, Peers};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Role, TensorInfo};
-use crate::link::{Board, Peers, ReplicaSet};
+use crate::link::ReplicaSet;
 use crate::random::{digest, digest_bytes};
 use std::fmt::Debug;
 

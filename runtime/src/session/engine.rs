@@ -2,12 +2,13 @@
 
 use super::lowering::{Lowering, Objective, collect_as};
 use super::options::{Anchor, AnchorKind, DataFlow, SessionOptions};
+use super::peers::Peers;
 use super::pipeline::Pipeline;
 use super::plan::Plan;
 use super::variables::Variables;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
-use crate::link::{Link, Peers};
+use crate::link::Link;
 use crate::program::{
     AreaId, BufferId, Context, Executable, Instruction, Memory, Position, Program, Rows, Source,
 };
@@ -244,6 +245,7 @@ impl Engine {
                 Context {
                     isa: options.isa,
                     pool,
+                    recorder: Some(&self.peers.recorder),
                     position,
                     rows: rows[(batch * accumulation + position.accumulation) * replicas + replica],
                     loss_scale,

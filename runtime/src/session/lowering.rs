@@ -44,8 +44,6 @@ pub(super) struct Lowering {
     pub(super) anchors: Vec<(Anchor, BufferId)>,
     /// Where the loss arrives, weighted by its rows.
     pub(super) loss: Option<BufferId>,
-    /// The first buffer of the backward pass.
-    pub(super) backward_from: Option<BufferId>,
     values: Vec<Value>,
 }
 
@@ -70,7 +68,6 @@ impl Lowering {
             variables: Vec::new(),
             anchors: Vec::new(),
             loss: None,
-            backward_from: None,
             values: Vec::new(),
         };
         lowering.forward(graph, flow)?;
@@ -203,6 +200,7 @@ impl Lowering {
         };
 
         let program = &mut self.program;
+        program.is_backward = true;
         let [seed, weight] = [&program.shape(loss.buffer)[..], &[]]
             .map(|shape| program.add_buffer(Lane::Float, shape));
         program.push(
@@ -213,7 +211,6 @@ impl Lowering {
             &[],
             &[seed, weight],
         );
-        self.backward_from = Some(seed);
         let collect_weighted = |program: &mut Program, buffer| {
             let weighted = program.zip(Mul, buffer, weight);
             program.collect(weighted, how)

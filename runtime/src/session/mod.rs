@@ -4,8 +4,11 @@ mod agreement;
 mod engine;
 mod lowering;
 mod options;
+mod peers;
 mod pipeline;
 mod plan;
+mod rounding;
+mod share;
 mod split;
 mod state;
 mod training;
@@ -20,8 +23,10 @@ use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, TensorId};
 use crate::link::Link;
 use crate::tensor::{Stored, Tensor};
+use crate::trace::{Recorder, Span};
 use engine::{Engine, Input, Port};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 /// Tensors by name: a model's weights, or a session's whole state.
 pub type NamedTensors = BTreeMap<String, Tensor>;
@@ -73,6 +78,25 @@ impl<Mode> Session<Mode> {
     /// How the graph is split over the stages.
     pub fn plan(&self) -> &Plan {
         &self.engine.plan
+    }
+
+    /// The time spent so far in exchanges with other instances, waiting for them included.
+    pub fn communication_time(&self) -> Duration {
+        self.engine.peers.communication
+    }
+
+    /// Records the runs that follow, op by op, until [`finish_trace`](Self::finish_trace). The
+    /// record grows with each run.
+    pub fn start_trace(&mut self) {
+        self.engine.peers.recorder = Recorder::started();
+    }
+
+    /// Stops recording, and returns the spans in the order that they ended.
+    pub fn finish_trace(&mut self) -> Vec<Span> {
+        let Engine {
+            peers, graph, plan, ..
+        } = &mut self.engine;
+        std::mem::take(&mut peers.recorder).into_spans(graph, |node| plan.ipu_of(node))
     }
 
     /// Copies an input in.

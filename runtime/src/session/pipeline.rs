@@ -82,11 +82,11 @@ impl Pipeline {
 
     /// Runs `count` micro-batches. Every instruction sees them in order, so sums over them do not
     /// depend on the stages.
-    pub(super) fn run(
-        &self,
+    pub(super) fn run<'a>(
+        &'a self,
         memory: &mut Memory,
         count: usize,
-        context: impl Fn(usize, &Pool) -> Context + Sync,
+        context: impl Fn(usize, &'a Pool) -> Context<'a> + Sync,
     ) -> Result<(), (usize, Error)> {
         if self.stage_pools.is_empty() {
             return (0..count).try_for_each(|micro_batch| {

@@ -6,9 +6,8 @@ use super::split::{shares, split};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
 use crate::optimizer::Optimizer;
-use crate::program::Source;
 use serde::Serialize;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 /// Bytes for one replica and one micro-batch. An `f16` element takes four, as it is held.
@@ -150,11 +149,7 @@ impl Plan {
 
 /// Charges each variable and each saved activation to the first op that needs it.
 fn costs(graph: &Graph, lowering: &Lowering) -> Vec<Cost> {
-    let Lowering {
-        program,
-        backward_from,
-        ..
-    } = lowering;
+    let program = &lowering.program;
     let mut costs = vec![Cost::default(); graph.nodes.len()];
     for variable in &lowering.variables {
         let Some(first) = graph
@@ -169,22 +164,19 @@ fn costs(graph: &Graph, lowering: &Lowering) -> Vec<Cost> {
             costs[first].optimizer_state += program.bytes(variable.home) * rule.state_names().len();
         }
     }
-    let is_backward = |buffer| backward_from.is_some_and(|first| buffer >= first);
+    let (backward, forward): (Vec<_>, Vec<_>) =
+        program.steps.iter().partition(|step| step.is_backward);
+    let activations: HashSet<_> = forward.iter().flat_map(|step| &step.outputs).collect();
     let mut saved = HashMap::new();
-    for step in program
-        .steps
-        .iter()
-        .filter(|step| step.outputs.iter().copied().any(is_backward))
-    {
-        for &input in &step.inputs {
-            let is_activation = matches!(program.buffer(input).source, Source::Computed);
-            // Scalars are left out, so that a bare loss does not count as a place to cut.
-            if is_activation && !is_backward(input) && program.len(input) > 1 {
-                saved
-                    .entry(input)
-                    .and_modify(|node: &mut usize| *node = step.node.min(*node))
-                    .or_insert(step.node);
-            }
+    for step in backward {
+        // Scalars are left out, so that a bare loss does not count as a place to cut.
+        for &input in step
+            .inputs
+            .iter()
+            .filter(|&input| activations.contains(input) && program.len(*input) > 1)
+        {
+            let first = saved.entry(input).or_insert(step.node);
+            *first = step.node.min(*first);
         }
     }
     for (buffer, node) in saved {

@@ -3,12 +3,12 @@
 //! Checkpoints store these names, so they never change.
 
 use super::engine::Engine;
+use super::peers::Board;
 use super::update::rule_of;
 use super::variables::Variable;
 use super::{NamedTensors, TrainingSession};
 use crate::error::{Result, ensure, invalid};
 use crate::groups::Retrieval;
-use crate::link::Board;
 use crate::tensor::{DType, Element, Tensor};
 use ndarray::arr0;
 

@@ -5,18 +5,22 @@
 
 use super::lowering::Change;
 use super::options::{GradientReduction, SessionOptions};
+use super::peers::{Board, Peers};
+use super::rounding::Rounding;
+use super::share::Share;
 use super::variables::{Variable, Variables};
 use crate::error::Result;
 use crate::kernels::isa::vectorized;
-use crate::kernels::math::{round_half, round_half_stochastic};
+use crate::kernels::math::round_half;
 use crate::kernels::reduce::sum_of_squares;
 use crate::kernels::threads::Pool;
-use crate::link::{Board, Peers, ReplicaSet};
+use crate::link::ReplicaSet;
 use crate::optimizer::{LossScaling, Optimizer, Piece, UpdateRule};
 use crate::program::Memory;
 use crate::random::Stream;
 use crate::tensor::DType;
-use std::ops::Range;
+use crate::trace::{Phase, Work};
+use std::time::Instant;
 
 /// Elements that go through all passes of an update together, within the L1 cache.
 const BLOCK: usize = 1024;
@@ -26,39 +30,6 @@ const TASK: usize = 32 * BLOCK;
 const ROUNDING: u64 = u64::from_le_bytes(*b"rounding");
 /// A dynamic loss scale stays within these, so that it can neither vanish nor overflow.
 const SCALE_LIMITS: (f32, f32) = (1.0 / 16_777_216.0, 16_777_216.0);
-
-/// The slice of one variable that one local replica updates.
-pub(super) struct Share {
-    pub(super) variable: usize,
-    pub(super) replica: usize,
-    pub(super) group: usize,
-    /// Its elements within the variable.
-    pub(super) slice: Range<usize>,
-    pub(super) state: [Vec<f32>; 2],
-    set: ReplicaSet,
-    weights_at: usize,
-    gradients_at: usize,
-    /// The real rows of the group's batch, in micro-batches.
-    weight: f32,
-    /// What the summed gradient is multiplied by.
-    scale: f32,
-}
-
-impl Share {
-    fn piece<'a>(&'a mut self, variables: &Variables, memory: &'a mut Memory) -> Piece<'a> {
-        let (bucket, len) = (
-            &variables.buckets[variables.list[self.variable].bucket],
-            self.slice.len(),
-        );
-        let [weights, gradients] = memory.areas_mut([bucket.weights, bucket.gradients]);
-        Piece {
-            start: self.slice.start,
-            weights: &mut weights[self.weights_at..][..len],
-            gradients: &mut gradients[self.gradients_at..][..len],
-            state: self.state.each_mut().map(Vec::as_mut_slice),
-        }
-    }
-}
 
 /// What an update works on.
 pub(super) struct Batch<'a> {
@@ -98,41 +69,11 @@ pub(super) struct Updater {
 
 impl Updater {
     pub(super) fn new(optimizer: Optimizer, variables: &Variables, replicas: usize) -> Self {
-        let mut shares = Vec::new();
-        for (index, variable) in variables.list.iter().enumerate() {
-            let arrays = match variable.change {
-                Some(Change::Trained(rule)) => rule.state_names().len(),
-                Some(Change::Averaged(_)) => 0,
-                None => continue,
-            };
-            let bucket = &variables.buckets[variable.bucket];
-            for (weight_row, group) in bucket.groups.iter().enumerate() {
-                for (gradient_row, &replica) in (group.first_row..).zip(&group.members) {
-                    let slice = group
-                        .set
-                        .slice(group.set.slice_owned_by(replica), variable.range.len());
-                    let start = variable.range.start + slice.start;
-                    shares.push(Share {
-                        variable: index,
-                        replica,
-                        group: group.index,
-                        state: [0, 1]
-                            .map(|array| vec![0.0; if array < arrays { slice.len() } else { 0 }]),
-                        slice,
-                        set: group.set,
-                        weights_at: weight_row * bucket.weights_len + start,
-                        gradients_at: gradient_row * bucket.gradients_len + start,
-                        weight: 0.0,
-                        scale: 0.0,
-                    });
-                }
-            }
-        }
         Self {
             learning_rate: optimizer.learning_rate(),
             loss_scale: optimizer.loss_scaling.initial(),
             optimizer,
-            shares,
+            shares: Share::of_local_replicas(variables),
             updates: 0,
             steps_since_overflow: 0,
             norms: Board::new(replicas, 2 * variables.list.len()),
@@ -156,6 +97,7 @@ impl Updater {
                     .reduce_scatter(group.set, rows, &bucket.segments)?;
             }
         }
+        let start = Instant::now();
         publish_loss(batch);
         let overflowed = self.scale_gradients(batch)?;
         if !overflowed {
@@ -163,6 +105,10 @@ impl Updater {
             self.move_weights(batch)?;
         }
         self.adapt_loss_scale(overflowed);
+        batch
+            .peers
+            .recorder
+            .record(Work::Named("optimizer", Phase::Update), start);
         for bucket in buckets {
             for (row, group) in bucket.groups.iter().enumerate() {
                 let weights =
@@ -381,40 +327,5 @@ fn average(variable: &Variable, weight: f32, piece: Piece) {
         } else {
             moved
         };
-    }
-}
-
-/// How a new weight is brought to its variable's type.
-#[derive(Clone, Copy)]
-enum Rounding {
-    None,
-    Nearest,
-    Stochastic(Stream),
-}
-
-impl Rounding {
-    /// Steps against the direction that `piece` holds in place of its gradients.
-    #[inline(always)]
-    fn descend(self, piece: &mut Piece, rate: f32) {
-        let elements = piece.weights.iter_mut().zip(&*piece.gradients);
-        match self {
-            Self::None => {
-                for (weight, direction) in elements {
-                    *weight -= rate * direction;
-                }
-            }
-            Self::Nearest => {
-                for (weight, direction) in elements {
-                    *weight = round_half(*weight - rate * direction);
-                }
-            }
-            Self::Stochastic(stream) => {
-                for (index, (weight, direction)) in elements.enumerate() {
-                    let exact = f64::from(*weight) - f64::from(rate * direction);
-                    *weight =
-                        round_half_stochastic(exact, stream.bits((piece.start + index) as u32));
-                }
-            }
-        }
     }
 }

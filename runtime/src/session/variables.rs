@@ -1,12 +1,13 @@
 //! Where variables and their gradients lie, and how they travel to and from the host.
 
 use super::lowering::{Change, Lowering};
+use super::peers::{Board, Peers};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Role, TensorId};
 use crate::groups::{CommGroup, Grouping, Retrieval};
 use crate::kernels::copy::{inverse, reorder};
 use crate::kernels::walk::{Walk, strides_of};
-use crate::link::{Board, Peers, ReplicaSet};
+use crate::link::ReplicaSet;
 use crate::program::{ALIGNMENT, AreaId, Memory, Rows};
 use crate::tensor::{DType, Tensor, Words};
 use std::ops::Range;

@@ -11,4 +11,5 @@ mod optimizers;
 mod products;
 mod roi_align;
 mod support;
+mod tracing;
 mod virtual_graphs;

@@ -11,7 +11,8 @@ fn plain_product(a: ArrayViewD<f32>, b: ArrayViewD<f32>) -> ArrayD<f32> {
 }
 
 /// Around the edges of tiles, vectors, panels and blocks.
-const SIZES: [[usize; 3]; 9] = [
+const SIZES: [[usize; 3]; 10] = [
+    [100, 101, 99],
     [1, 1, 1],
     [1, 700, 33],
     [5, 3, 7],

@@ -1,7 +1,9 @@
 //! Matrix products. Dense layers, convolutions and all their gradients run on this one kernel.
 
+mod blocking;
 mod finish;
 mod layout;
+mod left;
 mod pack;
 mod tile;
 mod vector;
@@ -12,9 +14,10 @@ pub(crate) use layout::{Matrices, Offsets, Part};
 use super::isa::Isa;
 use crate::error::Result;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
+use blocking::{Target, Task, panel_width};
 use pack::{Pack, Packed};
 use std::ops::Range;
-use tile::{TILE_ROWS, Target, Task, panel_width};
+use tile::TILE_ROWS;
 
 /// Below this many multiply-adds, waking another thread costs more than it saves.
 const LEAST_SHARED_WORK: usize = 1 << 18;

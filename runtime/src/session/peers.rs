@@ -1,0 +1,115 @@
+//! A session's end of its link.
+
+use crate::error::{Error, Result, ensure};
+use crate::link::{Link, LinkError, Local, ReplicaSet};
+use crate::trace::{Phase, Recorder, Work};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// Serves the sets that lie within this instance by itself, and the others over the link.
+pub(super) struct Peers {
+    link: Box<dyn Link>,
+    pub(super) total: usize,
+    pub(super) local: Range<usize>,
+    /// The time spent in the link so far.
+    pub(super) communication: Duration,
+    pub(super) recorder: Recorder,
+}
+
+impl Peers {
+    pub(super) fn new(link: Box<dyn Link>) -> Result<Self> {
+        let (total, local) = (link.total_replicas(), link.local_replicas());
+        ensure!(
+            !local.is_empty() && local.end <= total,
+            "an instance needs at least one of the job's {total} replicas, but holds {local:?}"
+        );
+        Ok(Self {
+            link,
+            total,
+            local,
+            communication: Duration::ZERO,
+            recorder: Recorder::default(),
+        })
+    }
+
+    /// Whether every member of `set` runs here.
+    pub(super) fn holds(&self, set: ReplicaSet) -> bool {
+        self.local.contains(&set.first) && self.local.contains(&set.owner_of(0))
+    }
+
+    pub(super) fn reduce_scatter(
+        &mut self,
+        set: ReplicaSet,
+        rows: &mut [f32],
+        segments: &[Range<usize>],
+    ) -> Result<()> {
+        if self.holds(set) {
+            return Local::new(set.size)
+                .reduce_scatter(set, rows, segments)
+                .map_err(Error::Link);
+        }
+        self.exchange("reduce-scatter", |link| {
+            link.reduce_scatter(set, rows, segments)
+        })
+    }
+
+    pub(super) fn all_gather(
+        &mut self,
+        set: ReplicaSet,
+        buffer: &mut [f32],
+        segments: &[Range<usize>],
+    ) -> Result<()> {
+        if self.holds(set) {
+            return Ok(());
+        }
+        self.exchange("all-gather", |link| link.all_gather(set, buffer, segments))
+    }
+
+    fn exchange(
+        &mut self,
+        name: &'static str,
+        call: impl FnOnce(&mut dyn Link) -> Result<(), LinkError>,
+    ) -> Result<()> {
+        let start = Instant::now();
+        call(&mut *self.link).map_err(Error::Link)?;
+        self.communication += start.elapsed();
+        self.recorder
+            .record(Work::Named(name, Phase::Communication), start);
+        Ok(())
+    }
+
+    /// Fills in the other instances' entries of `board`.
+    pub(super) fn share(&mut self, board: &mut Board) -> Result<()> {
+        let whole = 0..board.values.len();
+        self.all_gather(ReplicaSet::all(self.total), &mut board.values, &[whole])
+    }
+}
+
+/// An entry of equal length for each replica of the job, to be shared by [`Peers::share`].
+pub(super) struct Board {
+    values: Vec<f32>,
+    replicas: usize,
+}
+
+impl Board {
+    pub(super) fn new(replicas: usize, entry_len: usize) -> Self {
+        Self {
+            values: vec![0.0; replicas * entry_len],
+            replicas,
+        }
+    }
+
+    fn range(&self, replica: usize) -> Range<usize> {
+        let everyone = ReplicaSet::all(self.replicas);
+        everyone.slice(everyone.slice_owned_by(replica), self.values.len())
+    }
+
+    pub(super) fn entry(&self, replica: usize) -> &[f32] {
+        &self.values[self.range(replica)]
+    }
+
+    pub(super) fn entry_mut(&mut self, replica: usize) -> &mut [f32] {
+        let range = self.range(replica);
+        &mut self.values[range]
+    }
+}

@@ -1,0 +1,80 @@
+//! Divides the optimizer's work and state among the replicas.
+
+use super::lowering::Change;
+use super::variables::Variables;
+use crate::link::ReplicaSet;
+use crate::optimizer::Piece;
+use crate::program::Memory;
+use std::ops::Range;
+
+/// The slice of one variable that one local replica updates.
+pub(super) struct Share {
+    pub(super) variable: usize,
+    pub(super) replica: usize,
+    pub(super) group: usize,
+    /// Its elements within the variable.
+    pub(super) slice: Range<usize>,
+    pub(super) state: [Vec<f32>; 2],
+    pub(super) set: ReplicaSet,
+    weights_at: usize,
+    gradients_at: usize,
+    /// The real rows of the group's batch, in micro-batches.
+    pub(super) weight: f32,
+    /// What the summed gradient is multiplied by.
+    pub(super) scale: f32,
+}
+
+impl Share {
+    /// The shares of every variable that changes, with their state zeroed.
+    pub(super) fn of_local_replicas(variables: &Variables) -> Vec<Self> {
+        let mut shares = Vec::new();
+        for (index, variable) in variables.list.iter().enumerate() {
+            let arrays = match variable.change {
+                Some(Change::Trained(rule)) => rule.state_names().len(),
+                Some(Change::Averaged(_)) => 0,
+                None => continue,
+            };
+            let bucket = &variables.buckets[variable.bucket];
+            for (weight_row, group) in bucket.groups.iter().enumerate() {
+                for (gradient_row, &replica) in (group.first_row..).zip(&group.members) {
+                    let slice = group
+                        .set
+                        .slice(group.set.slice_owned_by(replica), variable.range.len());
+                    let start = variable.range.start + slice.start;
+                    shares.push(Self {
+                        variable: index,
+                        replica,
+                        group: group.index,
+                        state: [0, 1]
+                            .map(|array| vec![0.0; if array < arrays { slice.len() } else { 0 }]),
+                        slice,
+                        set: group.set,
+                        weights_at: weight_row * bucket.weights_len + start,
+                        gradients_at: gradient_row * bucket.gradients_len + start,
+                        weight: 0.0,
+                        scale: 0.0,
+                    });
+                }
+            }
+        }
+        shares
+    }
+
+    pub(super) fn piece<'a>(
+        &'a mut self,
+        variables: &Variables,
+        memory: &'a mut Memory,
+    ) -> Piece<'a> {
+        let (bucket, len) = (
+            &variables.buckets[variables.list[self.variable].bucket],
+            self.slice.len(),
+        );
+        let [weights, gradients] = memory.areas_mut([bucket.weights, bucket.gradients]);
+        Piece {
+            start: self.slice.start,
+            weights: &mut weights[self.weights_at..][..len],
+            gradients: &mut gradients[self.gradients_at..][..len],
+            state: self.state.each_mut().map(Vec::as_mut_slice),
+        }
+    }
+}
