@@ -250,7 +250,14 @@ impl Array {
     /// A checksum of the numbers and of how they are read.
     pub fn checksum(&self) -> u32 {
         let mut sum = crc32fast::Hasher::new();
-        sum.update(format!("{:?}{:?}{:?}", self.element, self.order, self.runs).as_bytes());
+        sum.update(&[
+            self.element.size() as u8,
+            self.element.is_float().into(),
+            (self.order == ByteOrder::Big).into(),
+        ]);
+        for number in self.runs.iter().flat_map(|run| [run.length, run.stride]) {
+            sum.update(&(number as u64).to_le_bytes());
+        }
         for (bytes, _) in &self.parts {
             let step = bytes.len().div_ceil(FINGERPRINT_BYTES_MAX);
             bytes

@@ -106,6 +106,10 @@ impl Scaling {
         })
     }
 
+    pub fn divides(&self) -> bool {
+        self.divisor != 1.0
+    }
+
     fn apply(&self, values: &mut [f32]) {
         let divisor = self.divisor;
         if divisor != 1.0 {

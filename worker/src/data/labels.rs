@@ -298,7 +298,12 @@ impl Labels {
     }
 
     pub fn checksum(&self) -> u32 {
-        self.array.checksum()
+        let Target::Classes(_) = self.target else {
+            return self.array.checksum();
+        };
+        let mut sum = crc32fast::Hasher::new();
+        (0..self.array.rows()).for_each(|row| sum.update(&(self.class(row) as u32).to_le_bytes()));
+        sum.finalize()
     }
 }
 

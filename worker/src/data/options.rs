@@ -9,7 +9,7 @@ use super::holdout::{Holdout, Selection};
 use super::labels::{Known, Labels};
 use super::preparation::{Channels, Preparation};
 use super::raw::{RawInput, RawLabels, RawSplit, Request};
-use super::schema::{InputNeed, Needs, Task};
+use super::schema::{Needs, Task};
 use super::set::{DataSet, Input};
 use super::source::Source;
 use super::table::Decimal;
@@ -88,7 +88,7 @@ impl DataOptions {
         let Some(read_test) = source.separate_test() else {
             return Ok(Splits { train, test: None });
         };
-        let needs = &like(&train, needs);
+        let needs = &train.needs(needs);
         let raw = read_test(Request { needs, ..request })?;
         let labels = raw
             .labels
@@ -129,6 +129,7 @@ impl DataOptions {
             labels => labels.and_then(Result::ok),
         };
         let mut set = self.assemble(raw, request.needs, labels)?;
+        set.task = set.task.or(known.task);
         set.class_names = set.class_names.or(known.class_names.map(Vec::from));
         if let Some(holdout) = self.holdout(&set)? {
             set.selection = Selection::Held(holdout);
@@ -242,6 +243,7 @@ impl DataOptions {
             .with_context(|| format!("cannot use {origin}"))?;
         let selection = Selection::All(rows);
         Ok(DataSet {
+            task: labels.as_ref().map(|labels| labels.target.task()),
             origin,
             inputs,
             labels,
@@ -302,22 +304,6 @@ fn fit_inputs(
         .input(raw)
     };
     raw.iter().enumerate().map(fit).collect()
-}
-
-/// The needs of a model that was made for `set`.
-fn like(set: &DataSet, needs: &Needs) -> Needs {
-    let need = |(index, input): (usize, &Input)| InputNeed {
-        name: input.name.clone(),
-        shape: input.shape.iter().copied().map(Some).collect(),
-        channels: input.channels,
-        integer: needs.inputs.get(index).is_some_and(|need| need.integer),
-    };
-    let inputs = set.inputs.iter().enumerate().map(need).collect();
-    Needs {
-        inputs,
-        schema: Some(set.schema()),
-        ..needs.clone()
-    }
 }
 
 fn names_alike(names: &[String]) -> Option<String> {

@@ -1,8 +1,5 @@
 //! What a model asks of its data, and what a run folder remembers of the data it was trained on.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::preparation::{Channels, Preparation};
@@ -49,6 +46,8 @@ pub struct Schema {
     pub(super) version: u32,
     pub(super) task: Option<Task>,
     pub(super) input_shapes: Vec<Vec<usize>>,
+    #[serde(default)]
+    pub(super) input_channels: Vec<Option<Channels>>,
     pub(super) class_names: Option<Vec<String>>,
     pub(super) columns: Option<Columns>,
     pub(super) preparation: Preparation,
@@ -62,8 +61,6 @@ pub struct Columns {
 }
 
 impl Schema {
-    /// Its name in a run folder.
-    pub const FILE: &str = "data.json";
     pub(super) const VERSION: u32 = 1;
 
     /// The shape of one sample of each input.
@@ -71,27 +68,13 @@ impl Schema {
         &self.input_shapes
     }
 
+    /// Where an input has its channels, if it is an image.
+    pub fn channels(&self, input: usize) -> Option<Channels> {
+        *self.input_channels.get(input)?
+    }
+
     /// What the model was trained to do.
     pub fn task(&self) -> Option<Task> {
         self.task
-    }
-
-    /// The contents of [`Self::FILE`].
-    pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("a schema is plain data") + "\n"
-    }
-
-    /// Reads a file that [`Self::to_json`] made.
-    pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            let json: serde_json::Value = serde_json::from_slice(&std::fs::read(path)?)?;
-            let version = &json["version"];
-            ensure!(
-                *version == Self::VERSION,
-                "its version, {version}, needs a later release"
-            );
-            Ok(serde_json::from_value(json)?)
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
     }
 }

@@ -10,7 +10,7 @@ use super::holdout::Selection;
 use super::labels::{Labels, Target};
 use super::number::Sample;
 use super::preparation::{Channels, Preparation};
-use super::schema::{Columns, Schema};
+use super::schema::{Columns, InputNeed, Needs, Schema, Task};
 
 /// One input of a model, with the data that feeds it.
 #[derive(Clone)]
@@ -38,6 +38,7 @@ impl Input {
 pub struct DataSet {
     pub(super) origin: String,
     pub(super) inputs: Vec<Input>,
+    pub(super) task: Option<Task>,
     pub(super) labels: Option<Labels>,
     pub(super) columns: Option<Columns>,
     pub(super) class_names: Option<Vec<String>>,
@@ -58,12 +59,47 @@ impl DataSet {
         &self.inputs
     }
 
+    /// The shape of one sample of each input.
+    pub fn sample_shapes(&self) -> Vec<Vec<usize>> {
+        self.inputs
+            .iter()
+            .map(|input| input.shape.clone())
+            .collect()
+    }
+
     /// What there is to predict, if the data has labels.
     pub fn target(&self) -> Option<Target> {
         self.labels.as_ref().map(|labels| labels.target)
     }
 
-    /// The names of the first classes, or of all, where the data or the model gives them.
+    /// The task, where the labels or the model show it.
+    pub fn task(&self) -> Option<Task> {
+        self.task
+    }
+
+    /// Whether any input is divided by 255 only because it is bytes.
+    pub fn scales_bytes(&self) -> bool {
+        self.preparation.scale.is_none()
+            && self.inputs.iter().any(|input| input.feed.scaling.divides())
+    }
+
+    /// The needs that a model has once it is trained on this data, given those it had `before`.
+    pub fn needs(&self, before: &Needs) -> Needs {
+        let need = |(index, input): (usize, &Input)| InputNeed {
+            name: input.name.clone(),
+            shape: input.shape.iter().copied().map(Some).collect(),
+            channels: input.channels,
+            integer: before.inputs.get(index).is_some_and(|need| need.integer),
+        };
+        let inputs = self.inputs.iter().enumerate().map(need).collect();
+        Needs {
+            inputs,
+            schema: Some(self.schema()),
+            ..before.clone()
+        }
+    }
+
+    /// The names of the classes, where the data or the model gives them.
     pub fn class_names(&self) -> Option<&[String]> {
         self.class_names.as_deref()
     }
@@ -121,12 +157,9 @@ impl DataSet {
     pub fn schema(&self) -> Schema {
         Schema {
             version: Schema::VERSION,
-            task: self.target().map(Target::task),
-            input_shapes: self
-                .inputs
-                .iter()
-                .map(|input| input.shape.clone())
-                .collect(),
+            task: self.task,
+            input_shapes: self.sample_shapes(),
+            input_channels: self.inputs.iter().map(|input| input.channels).collect(),
             class_names: self.class_names().map(Vec::from),
             columns: self.columns.clone(),
             preparation: self.preparation.clone(),
@@ -134,14 +167,31 @@ impl DataSet {
     }
 
     /// A short text that changes with the samples and their preparation, but not with their path.
+    /// Checkpoints store it, so the recipe must never change.
     pub fn fingerprint(&self) -> String {
-        let mut hash = Sha256::new();
-        hash.update(format!("{:?}{}", self.selection, self.schema().to_json()));
-        let inputs = self.inputs.iter().map(|input| input.feed.checksum());
-        for checksum in inputs.chain(self.labels.iter().map(Labels::checksum)) {
-            hash.update(checksum.to_le_bytes());
-        }
-        hash.finalize()[..12]
+        let Preparation {
+            resize,
+            crop,
+            scale,
+            mean,
+            std,
+            ..
+        } = &self.preparation;
+        let sizes = [resize, crop].map(|size| size.map(String::from));
+        let scaling = [scale.as_slice(), mean, std]
+            .map(|numbers| Vec::from_iter(numbers.iter().map(|number| number.to_bits())));
+        let inputs = Vec::from_iter(
+            self.inputs
+                .iter()
+                .map(|input| (&input.shape, input.feed.checksum())),
+        );
+        let labels = self
+            .labels
+            .as_ref()
+            .map(|labels| (labels.target.width(), labels.checksum()));
+        let recipe = (self.len(), self.row(0), sizes, scaling, inputs, labels);
+        let hash = Sha256::digest(serde_json::to_vec(&recipe).expect("it is plain data"));
+        hash[..12]
             .iter()
             .map(|byte| format!("{byte:02x}"))
             .collect()

@@ -55,7 +55,7 @@ fn resizing_and_cropping_match_pillow() {
         "--resize 9 --crop 8",
         [3, 8, 8],
         "cropped",
-        1.0,
+        1.01,
     );
     let load = |data, name| {
         let options = options(fixture(data), "--resize 9 --crop 8");

@@ -188,3 +188,9 @@ fn a_large_table_is_read_whole_through_its_spool() {
         Vec::from_iter((0..150_000).flat_map(|row| [row, 1]))
     );
 }
+
+#[test]
+fn swapped_class_names_change_the_fingerprint() {
+    let print = |content| table(content, "").unwrap().fingerprint();
+    assert_ne!(print("a,y\n1,cat\n2,dog\n"), print("a,y\n1,dog\n2,cat\n"));
+}
