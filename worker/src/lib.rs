@@ -2,9 +2,12 @@
 
 mod console;
 pub mod data;
+mod inference;
 mod instance;
+mod keras;
 mod link;
 pub mod metrics;
+pub mod model_file;
 mod models;
 mod options;
 mod plan;
@@ -12,12 +15,13 @@ pub mod recovery;
 mod report;
 mod run_folder;
 pub mod scoring;
-pub mod tensor_file;
+mod tensor_file;
 mod train;
 
 use std::process::ExitCode;
 
 use console::Console;
+use inference::{evaluate, predict};
 use instance::Instance;
 use popdist::Topology;
 
@@ -29,6 +33,10 @@ pub use link::JobLink;
 pub enum Job {
     /// Train a model, and score it on the test split after each epoch
     Train(Box<train::Options>),
+    /// Score a model on the test split
+    Evaluate(Box<evaluate::Options>),
+    /// Write a model's predictions to a file, in the order of the data
+    Predict(Box<predict::Options>),
     /// Print the layout, a model's split over the IPUs, and their memory
     Plan(Box<plan::Options>),
     /// Write RUN_DIR/report.html, a page of a run's curves and tables
@@ -40,6 +48,7 @@ impl Job {
     pub fn validate(&self) -> Result<(), String> {
         match self {
             Job::Train(options) => options.validate(),
+            Job::Predict(options) => options.validate(),
             Job::Plan(options) => options.validate(),
             _ => Ok(()),
         }
@@ -53,6 +62,8 @@ impl Job {
     fn wants_json(&self) -> bool {
         match self {
             Job::Train(options) => options.format.json,
+            Job::Evaluate(options) => options.common.format.json,
+            Job::Predict(options) => options.common.format.json,
             Job::Plan(options) => options.format.json,
             Job::Report(_) => false,
         }
@@ -61,6 +72,8 @@ impl Job {
     fn execute(&self, instance: &mut Instance) -> anyhow::Result<()> {
         match self {
             Job::Train(options) => train::run(options, instance),
+            Job::Evaluate(options) => evaluate::run(options, instance),
+            Job::Predict(options) => predict::run(options, instance),
             _ => self.execute_locally(instance.communicator.topology(), instance.console),
         }
     }

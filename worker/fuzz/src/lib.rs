@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use poprun_worker::data::{DataOptions, DataSet, InputNeed, Needs};
+use poprun_worker::model_file::ModelFile;
 
 /// Runs `use_file` on a file that has this extension and content.
-pub fn with_file(extension: &str, content: &[u8], use_file: impl Fn(&Path)) {
+fn with_file(extension: &str, content: &[u8], use_file: impl Fn(&Path)) {
     let file = tempfile::NamedTempFile::with_suffix(format!(".{extension}")).unwrap();
     std::fs::write(&file, content).unwrap();
     use_file(file.path());
@@ -36,6 +37,17 @@ pub fn read_data(extension: &str, content: &[u8]) {
         }
         for needs in [Needs::default(), model] {
             options.load_unlabelled(&needs).iter().for_each(copy_ends);
+        }
+    });
+}
+
+/// Reads a model file, and builds its graph.
+pub fn read_model(extension: &str, content: &[u8]) {
+    with_file(extension, content, |path| {
+        if let Ok(file) = ModelFile::open(path)
+            && let Some(shapes) = file.sample_shapes()
+        {
+            let _ = file.graph(2, &shapes);
         }
     });
 }

@@ -1,0 +1,134 @@
+//! The jobs that only run a model forwards, and the loading that they share.
+
+pub mod evaluate;
+pub mod predict;
+mod progress;
+mod writer;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use poprun_runtime::Graph;
+
+use crate::data::{DataOptions, DataSet, Needs, Task};
+use crate::instance::Instance;
+use crate::model_file::ModelFile;
+use crate::models::BuiltIn;
+use crate::options::{OutputOptions, positive_count};
+use crate::scoring::{self, Column};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct CommonOptions {
+    /// A run folder, an ONNX file, a Keras file (.h5 or .keras), or mlp or cnn untrained
+    #[arg(long)]
+    model: PathBuf,
+    #[command(flatten)]
+    data: DataOptions,
+    /// Samples that each replica takes at a time
+    #[arg(long, default_value_t = 32, value_parser = positive_count)]
+    batch_size: usize,
+    #[command(flatten)]
+    pub format: OutputOptions,
+}
+
+/// A model, and data that fits it.
+struct Loaded {
+    graph: Graph,
+    data: DataSet,
+}
+
+type LoadData = fn(&DataOptions, &Needs) -> Result<DataSet>;
+
+impl CommonOptions {
+    fn load(&self, instance: &Instance, load_data: LoadData) -> Result<Loaded> {
+        let replicas = instance.communicator.topology().num_total_replicas();
+        // Results do not depend on the batch size, so a batch that the data cannot fill is cut.
+        let batch_size = |data: &DataSet| self.batch_size.min(data.len().div_ceil(replicas));
+        let (graph, data) = match self.model.to_str().and_then(BuiltIn::named) {
+            Some(model) => {
+                let name = model.name();
+                let train = self.data.load_splits(&Needs::default())?.train;
+                let outputs = train.target().context("the data has no labels")?.width();
+                let data = load_data(
+                    &self.data,
+                    &Needs {
+                        outputs: Some(outputs),
+                        ..train.needs(&Needs::default())
+                    },
+                )?;
+                instance.console.warn(format_args!(
+                    "{name} is untrained: for a trained model, give --model its run folder"
+                ));
+                (
+                    model.graph(batch_size(&data), data.inputs()[0].shape(), outputs, 0)?,
+                    data,
+                )
+            }
+            None => {
+                let file = ModelFile::open_everywhere(&self.model, &instance.communicator)?;
+                let data = load_data(&self.data, &self.needs(&file)?)?;
+                (file.graph(batch_size(&data), &data.sample_shapes())?, data)
+            }
+        };
+        instance.console.note(data.describe());
+        data.warnings()
+            .iter()
+            .for_each(|warning| instance.console.warn(warning));
+        if data.scales_bytes() && scales_input_down(&graph) {
+            instance.console.warn("the pixels are divided by 255, and the model scales them down again: if it takes 0 to 255, give --scale 1");
+        }
+        check_same_data(&data, instance)?;
+        Ok(Loaded { graph, data })
+    }
+
+    /// What the model asks of the data, including what only its graph shows.
+    fn needs(&self, file: &ModelFile) -> Result<Needs> {
+        let mut needs = file.needs();
+        let shapes = match file.sample_shapes() {
+            Some(shapes) => shapes,
+            None => self.data.load_unlabelled(&needs)?.sample_shapes(),
+        };
+        let graph = file.graph(1, &shapes)?;
+        let output = Column::new(&graph, scoring::first_output(&graph)?)?;
+        needs.outputs = Some(output.width());
+        if needs.schema.is_none()
+            && output.width() == 1
+            && scoring::logits(&graph)? != output.tensor
+        {
+            needs.task = Some(Task::Classification);
+        }
+        Ok(needs)
+    }
+}
+
+/// Whether the first thing that the model does to an input is to divide it by 100 or more.
+fn scales_input_down(graph: &Graph) -> bool {
+    graph.nodes().iter().any(|node| {
+        let &[Some(input), Some(operand)] = node.inputs() else {
+            return false;
+        };
+        let factor = || graph.info(operand).ok()?.value()?.to_f32().first().copied();
+        graph.inputs().any(|info| info.id() == input)
+            && match node.op_type() {
+                "Mul" => factor().is_some_and(|factor| factor.abs() <= 0.01),
+                "Div" => factor().is_some_and(|divisor| divisor.abs() >= 100.0),
+                _ => false,
+            }
+    })
+}
+
+/// Each host reads its own copy of the data, and shards of different copies would add up to nonsense.
+fn check_same_data(data: &DataSet, instance: &Instance) -> Result<()> {
+    let topology = instance.communicator.topology();
+    let several_hosts = topology.num_local_instances() < topology.num_instances();
+    let fingerprint = several_hosts.then(|| data.fingerprint());
+    let all = instance
+        .communicator
+        .all_gather_values(&(data.len(), fingerprint))?;
+    let other = all.iter().position(|theirs| *theirs != all[0]).unwrap_or(0);
+    ensure!(
+        other == 0,
+        "instance {other} reads other data than instance 0: give every host the same files"
+    );
+    Ok(())
+}

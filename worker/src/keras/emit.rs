@@ -1,0 +1,397 @@
+//! The ONNX nodes for one call of one layer.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use ndarray::{ArrayD, ArrayViewD};
+
+use super::layer::{Kernels, Kind, Norm, Padding, Window};
+use super::nodes::{Attributes, Flow, Id, Nodes};
+
+pub struct Call<'a> {
+    pub nodes: &'a mut Nodes,
+    pub weights: HashMap<&'static str, &'a ArrayD<f32>>,
+}
+
+impl<'a> Call<'a> {
+    pub fn emit(&mut self, kind: &Kind, inputs: &[Flow]) -> Result<Flow> {
+        match (kind, inputs) {
+            (&Kind::Merge { op, average }, [_, _, ..]) => self.merge(op, average, inputs),
+            (&Kind::Concatenate { axis }, [_, ..]) => {
+                let inputs = self.alike(inputs)?;
+                let others: Vec<Id> = inputs[1..].iter().map(|flow| flow.id).collect();
+                Ok(self.nodes.map(
+                    "Concat",
+                    inputs[0],
+                    &others,
+                    vec![("axis", inputs[0].stored_axis(axis)?.into())],
+                ))
+            }
+            (_, &[x]) => self.emit_unary(kind, x),
+            _ => bail!("it has {} inputs", inputs.len()),
+        }
+    }
+
+    fn emit_unary(&mut self, kind: &Kind, x: Flow) -> Result<Flow> {
+        match kind {
+            Kind::Input | Kind::Identity => Ok(x),
+            Kind::Activation(activation) => activation.apply(self.nodes, x),
+            &Kind::Dropout { rate } => {
+                let rate = self.nodes.scalar(rate);
+                Ok(self.nodes.map("Dropout", x, &[rate], vec![]))
+            }
+            Kind::Dense { activation, .. } => {
+                self.dense(x).and_then(|y| activation.apply(self.nodes, y))
+            }
+            Kind::Convolution {
+                kernels,
+                window,
+                activation,
+                ..
+            } => self
+                .convolution(x, *kernels, window)
+                .and_then(|y| activation.apply(self.nodes, y)),
+            Kind::Pool { op, window } => {
+                let x = self.image(x, window.size.len())?;
+                Ok(self.nodes.map(op, x, &[], window_attributes(window)))
+            }
+            &Kind::GlobalPool { op, keep_axes } => {
+                ensure!(x.rank > 2, "its input has no spatial axis");
+                let x = self.nodes.arrange(x, true);
+                let pooled = self.nodes.map(op, x, &[], vec![]);
+                Ok(if keep_axes {
+                    pooled
+                } else {
+                    self.flatten(pooled)
+                })
+            }
+            Kind::BatchNorm { norm, momentum } => self.batch_norm(x, norm, *momentum),
+            Kind::LayerNorm(norm) => self.layer_norm(x, norm),
+            Kind::Rescale { scale, offset } => {
+                let scaled = self.with_constant("Mul", x, scale, -1)?;
+                if offset.iter().all(|&offset| offset == 0.0) {
+                    Ok(scaled)
+                } else {
+                    self.with_constant("Add", scaled, offset, -1)
+                }
+            }
+            Kind::Normalize { axis, given } => self.normalize(x, *axis, given.clone()),
+            Kind::Flatten => {
+                let x = self.nodes.arrange(x, false);
+                Ok(self.flatten(x))
+            }
+            Kind::Reshape(shape) => {
+                // To ONNX, 0 keeps the batch axis as it is.
+                let (x, target) = (
+                    self.nodes.arrange(x, false),
+                    self.nodes.integers([&[0], &shape[..]].concat()),
+                );
+                Ok(Flow {
+                    rank: 1 + shape.len(),
+                    ..self.nodes.map("Reshape", x, &[target], vec![])
+                })
+            }
+            Kind::Permute(axes) => {
+                let x = self.nodes.arrange(x, false);
+                let order: Vec<i64> = [0].iter().chain(axes).map(|&axis| axis as i64).collect();
+                Ok(self
+                    .nodes
+                    .map("Transpose", x, &[], vec![("perm", order.into())]))
+            }
+            Kind::Pad(margins) => self.pad(x, margins),
+            Kind::Crop(margins) => self.crop(x, margins),
+            Kind::Merge { .. } | Kind::Concatenate { .. } => bail!("it has one input"),
+        }
+    }
+
+    fn weight(&self, name: &str, rank: usize) -> Result<ArrayViewD<'a, f32>> {
+        let weight = self
+            .weights
+            .get(name)
+            .with_context(|| format!("it has no {name}"))?;
+        ensure!(
+            weight.ndim() == rank && !weight.is_empty(),
+            "its {name} has shape {:?}",
+            weight.shape()
+        );
+        Ok(weight.view())
+    }
+
+    /// A vector among the weights as a variable, if the layer has it.
+    fn vector(&mut self, name: &str) -> Result<Option<Id>> {
+        let vector = self
+            .weights
+            .contains_key(name)
+            .then(|| self.weight(name, 1))
+            .transpose()?;
+        Ok(vector.map(|vector| self.nodes.variable(name, vector)))
+    }
+
+    /// An input with this many spatial axes, in ONNX's order.
+    fn image(&mut self, x: Flow, axes: usize) -> Result<Flow> {
+        ensure!(
+            x.rank == axes + 2,
+            "its input has {} axes instead of {}",
+            x.rank,
+            axes + 2
+        );
+        Ok(self.nodes.arrange(x, true))
+    }
+
+    fn flatten(&mut self, x: Flow) -> Flow {
+        Flow {
+            rank: 2,
+            channels_first: false,
+            ..self.nodes.map("Flatten", x, &[], vec![])
+        }
+    }
+
+    fn dense(&mut self, x: Flow) -> Result<Flow> {
+        let x = self.nodes.arrange(x, false);
+        let kernel = self.weight("kernel", 2)?;
+        let kernel = self.nodes.variable("kernel", kernel);
+        Ok(match self.vector("bias")? {
+            Some(bias) if x.rank == 2 => self.nodes.map("Gemm", x, &[kernel, bias], vec![]),
+            bias => {
+                let product = self.nodes.map("MatMul", x, &[kernel], vec![]);
+                bias.map_or(product, |bias| {
+                    self.nodes.map("Add", product, &[bias], vec![])
+                })
+            }
+        })
+    }
+
+    fn convolution(&mut self, x: Flow, kernels: Kernels, window: &Window) -> Result<Flow> {
+        let axes = window.size.len();
+        let (mut x, bias) = (self.image(x, axes)?, self.vector("bias")?);
+        let mut attributes = window_attributes(window);
+        attributes.push(("dilations", integers(&window.dilations).into()));
+        let (kernel, groups) = match kernels {
+            Kernels::Ordinary { groups } => (self.kernel("kernel", axes)?, groups.into()),
+            Kernels::Depthwise => self.depthwise_kernel("kernel", axes)?,
+            Kernels::Separable => {
+                let (kernel, groups) = self.depthwise_kernel("depthwise_kernel", axes)?;
+                attributes.push(("group", groups.into()));
+                x = self
+                    .nodes
+                    .map("Conv", x, &[kernel], std::mem::take(&mut attributes));
+                (self.kernel("pointwise_kernel", axes)?, 1)
+            }
+        };
+        attributes.push(("group", groups.into()));
+        Ok(self.nodes.map(
+            "Conv",
+            x,
+            &Vec::from_iter([kernel].into_iter().chain(bias)),
+            attributes,
+        ))
+    }
+
+    /// Keras has `[window…, inputs, outputs]`, and ONNX `[outputs, inputs, window…]`.
+    fn kernel(&mut self, name: &str, axes: usize) -> Result<Id> {
+        let kernel = self.weight(name, axes + 2)?;
+        Ok(self
+            .nodes
+            .variable(name, kernel.permuted_axes(kernel_order(axes))))
+    }
+
+    /// Keras has `[window…, channels, multiplier]`: a convolution with a group for each channel.
+    fn depthwise_kernel(&mut self, name: &str, axes: usize) -> Result<(Id, i64)> {
+        let kernel = self.weight(name, axes + 2)?;
+        let (window, channels) = kernel.shape().split_at(axes);
+        let merged = kernel.to_shape([window, &[1, channels[0] * channels[1]]].concat())?;
+        Ok((
+            self.nodes
+                .variable(name, merged.view().permuted_axes(kernel_order(axes))),
+            channels[0] as i64,
+        ))
+    }
+
+    /// The scale and shift of a normalisation, which are constants where the layer has none.
+    fn affine(&mut self, length: usize) -> Result<[Id; 2]> {
+        let mut part = |name, fill| {
+            anyhow::Ok(
+                self.vector(name)?
+                    .unwrap_or_else(|| self.nodes.constant(&[length], vec![fill; length])),
+            )
+        };
+        Ok([part("gamma", 1.0)?, part("beta", 0.0)?])
+    }
+
+    fn batch_norm(&mut self, x: Flow, norm: &Norm, momentum: f32) -> Result<Flow> {
+        let x = self.nodes.arrange(x, x.axis(norm.axis)? == x.rank - 1);
+        ensure!(
+            x.stored_axis(norm.axis)? == 1,
+            "it normalises a middle axis"
+        );
+        let mut inputs = self.affine(self.weight("moving_mean", 1)?.len())?.to_vec();
+        inputs.extend(
+            self.vector("moving_mean")?
+                .into_iter()
+                .chain(self.vector("moving_variance")?),
+        );
+        let attributes = vec![
+            ("epsilon", norm.epsilon.into()),
+            ("momentum", momentum.into()),
+        ];
+        Ok(self.nodes.map("BatchNormalization", x, &inputs, attributes))
+    }
+
+    fn layer_norm(&mut self, x: Flow, norm: &Norm) -> Result<Flow> {
+        ensure!(
+            x.axis(norm.axis)? == x.rank - 1,
+            "it normalises an axis that is not the last"
+        );
+        let length = self
+            .weights
+            .values()
+            .next()
+            .map_or(1, |weight| weight.len());
+        let (x, affine) = (self.nodes.arrange(x, false), self.affine(length)?);
+        Ok(self.nodes.map(
+            "LayerNormalization",
+            x,
+            &affine,
+            vec![("epsilon", norm.epsilon.into())],
+        ))
+    }
+
+    fn normalize(&mut self, x: Flow, axis: i64, given: Option<[Vec<f32>; 2]>) -> Result<Flow> {
+        let stored = |name| {
+            self.weights
+                .get(name)
+                .into_iter()
+                .copied()
+                .flatten()
+                .copied()
+                .collect()
+        };
+        let [mean, variance] = given.unwrap_or_else(|| ["mean", "variance"].map(stored));
+        let deviation: Vec<f32> = variance
+            .iter()
+            .map(|variance| variance.sqrt().max(1e-7))
+            .collect();
+        let centred = self.with_constant("Sub", x, &mean, axis)?;
+        self.with_constant("Div", centred, &deviation, axis)
+    }
+
+    /// Arithmetic with one number, or with one for each place along `axis`.
+    fn with_constant(
+        &mut self,
+        op: &'static str,
+        x: Flow,
+        values: &[f32],
+        axis: i64,
+    ) -> Result<Flow> {
+        ensure!(!values.is_empty(), "a setting has no numbers");
+        let mut shape = vec![1; x.rank - x.stored_axis(axis)? as usize];
+        shape[0] = values.len();
+        let constant = self.nodes.constant(&shape, values.into());
+        Ok(self.nodes.map(op, x, &[constant], vec![]))
+    }
+
+    fn pad(&mut self, x: Flow, margins: &[[u16; 2]]) -> Result<Flow> {
+        let x = self.image(x, margins.len())?;
+        let side = |side: usize| {
+            [0, 0]
+                .into_iter()
+                .chain(margins.iter().map(move |margin| margin[side].into()))
+        };
+        let pads = self.nodes.integers(side(0).chain(side(1)).collect());
+        Ok(self.nodes.map("Pad", x, &[pads], vec![]))
+    }
+
+    fn crop(&mut self, x: Flow, margins: &[[u16; 2]]) -> Result<Flow> {
+        let x = self.image(x, margins.len())?;
+        let starts = margins.iter().map(|&[before, _]| before.into()).collect();
+        let ends = margins
+            .iter()
+            .map(|&[_, after]| {
+                if after == 0 {
+                    i64::MAX
+                } else {
+                    -i64::from(after)
+                }
+            })
+            .collect();
+        let bounds =
+            [starts, ends, (2..x.rank as i64).collect()].map(|values| self.nodes.integers(values));
+        Ok(self.nodes.map("Slice", x, &bounds, vec![]))
+    }
+
+    /// The inputs with one rank and one order. As in Keras, new axes go after the batch axis.
+    fn alike(&mut self, inputs: &[Flow]) -> Result<Vec<Flow>> {
+        let rank = inputs
+            .iter()
+            .map(|flow| flow.rank)
+            .max()
+            .context("it has no inputs")?;
+        let channels_first = inputs.iter().any(|flow| flow.channels_first);
+        let mut align = |mut x: Flow| {
+            if x.rank < rank {
+                let axes = self.nodes.integers((1..=(rank - x.rank) as i64).collect());
+                x = self.nodes.arrange(x, false);
+                x = Flow {
+                    rank,
+                    ..self.nodes.map("Unsqueeze", x, &[axes], vec![])
+                };
+            }
+            self.nodes.arrange(x, channels_first)
+        };
+        Ok(inputs.iter().map(|&x| align(x)).collect())
+    }
+
+    fn merge(&mut self, op: &'static str, average: bool, inputs: &[Flow]) -> Result<Flow> {
+        let inputs = self.alike(inputs)?;
+        let merged = inputs[1..].iter().fold(inputs[0], |total, x| {
+            self.nodes.map(op, total, &[x.id], vec![])
+        });
+        if average {
+            self.with_constant("Div", merged, &[inputs.len() as f32], -1)
+        } else {
+            Ok(merged)
+        }
+    }
+}
+
+fn kernel_order(axes: usize) -> Vec<usize> {
+    [axes + 1, axes].into_iter().chain(0..axes).collect()
+}
+
+fn integers(values: &[u16]) -> Vec<i64> {
+    values.iter().map(|&value| value.into()).collect()
+}
+
+fn window_attributes(window: &Window) -> Attributes {
+    let Window {
+        size,
+        strides,
+        dilations,
+        padding,
+    } = window;
+    let spans = size
+        .iter()
+        .zip(dilations)
+        .map(|(&size, &dilation)| i64::from(size - 1) * i64::from(dilation));
+    let pads = |before: fn(i64) -> i64| {
+        let pads = spans
+            .clone()
+            .map(before)
+            .chain(spans.clone().map(|span| span - before(span)));
+        ("pads", Vec::from_iter(pads).into())
+    };
+    let padding = match padding {
+        Padding::Valid => None,
+        Padding::Causal => Some(pads(|span| span)),
+        Padding::Same if strides.iter().all(|&stride| stride == 1) => Some(pads(|span| span / 2)),
+        // With a stride, the padding depends on the input's size, which may be left open.
+        Padding::Same => Some(("auto_pad", "SAME_UPPER".into())),
+    };
+    [
+        ("kernel_shape", integers(size).into()),
+        ("strides", integers(strides).into()),
+    ]
+    .into_iter()
+    .chain(padding)
+    .collect()
+}

@@ -1,0 +1,206 @@
+//! What `--model` names when it is a path: a run folder, or an ONNX or Keras file.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use popdist::Communicator;
+use poprun_runtime::Graph;
+use poprun_runtime::onnx::Model;
+
+use crate::data::bytes::Bytes;
+use crate::data::formats::extension;
+use crate::data::{Channels, InputNeed, Needs, Schema};
+use crate::run_folder::{self, RunInfo};
+use crate::{keras, tensor_file};
+
+const RUN_FILES: [&str; 3] = [run_folder::INFO, run_folder::ONNX, run_folder::WEIGHTS];
+
+pub struct ModelFile {
+    pub model: Model,
+    /// Where it is from, for messages.
+    origin: String,
+    schema: Option<Schema>,
+    channels: Option<Channels>,
+}
+
+impl ModelFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let origin = path.display().to_string();
+        ensure!(
+            path.exists(),
+            "cannot find the model {origin}: give mlp, cnn, a run folder, or an ONNX or Keras file"
+        );
+        if path.is_dir() {
+            let (model, schema) = open_run(path)?;
+            return Ok(Self {
+                model,
+                origin,
+                schema: Some(schema),
+                channels: None,
+            });
+        }
+        let is_keras = Bytes::read_file(path, |file| match &*extension(path) {
+            "pt" | "pth" | "ckpt" | "pkl" => {
+                bail!("PyTorch's own files are not read: export it with torch.onnx.export")
+            }
+            "safetensors" => bail!(
+                "it holds weights and no graph: give the run folder, or an ONNX or Keras file"
+            ),
+            other => Ok(keras::has_signature(file) || ["h5", "hdf5", "keras"].contains(&other)),
+        })?;
+        let model = if is_keras {
+            keras::read(path)?
+        } else {
+            Model::load(path)?
+        };
+        Ok(Self {
+            model,
+            origin,
+            schema: None,
+            channels: is_keras.then_some(Channels::Last),
+        })
+    }
+
+    /// Opens instance 0's model on every instance. Those whose host lacks it, or has another under
+    /// that name, get a copy.
+    pub fn open_everywhere(path: &Path, communicator: &Communicator) -> Result<Self> {
+        let first = (communicator.index() == 0)
+            .then(|| Self::open(path))
+            .transpose()?;
+        if communicator.size() == 1 {
+            return Ok(first.expect("the only instance is the first"));
+        }
+        let files = files_of(path);
+        let checksums = communicator.all_gather_values(&Self::checksums(path))?;
+        let lacking = (1..checksums.len()).filter(|&instance| checksums[instance] != checksums[0]);
+        let lacking: Vec<usize> = lacking.collect();
+        match first {
+            Some(first) => lacking
+                .iter()
+                .try_for_each(|&to| send(&files, to, communicator))
+                .map(|()| first),
+            None if lacking.contains(&communicator.index()) => {
+                let folder =
+                    tempfile::tempdir().context("cannot make a temporary folder for the model")?;
+                let copy = receive(path, folder.path(), checksums[0].len(), communicator)?;
+                Ok(Self {
+                    origin: path.display().to_string(),
+                    ..Self::open(&copy)?
+                })
+            }
+            None => Self::open(path),
+        }
+    }
+
+    /// A checksum of the files at `path`; `None` stands for one that cannot be read.
+    pub fn checksums(path: &Path) -> Vec<Option<u32>> {
+        let checksum =
+            |file: &PathBuf| Bytes::read_file(file, |bytes| Ok(crc32fast::hash(bytes))).ok();
+        files_of(path).iter().map(checksum).collect()
+    }
+
+    /// What the model asks of its data, as far as its declaration shows.
+    pub fn needs(&self) -> Needs {
+        let inputs = self
+            .model
+            .inputs()
+            .iter()
+            .enumerate()
+            .map(|(index, port)| InputNeed {
+                name: port.name().into(),
+                shape: port.shape().iter().skip(1).copied().collect(),
+                channels: self.channels.or(self
+                    .schema
+                    .as_ref()
+                    .and_then(|schema| schema.channels(index))),
+                integer: !port.dtype().is_float(),
+            });
+        Needs {
+            inputs: inputs.collect(),
+            schema: self.schema.clone(),
+            ..Needs::default()
+        }
+    }
+
+    /// The shape of one sample of each input, if the model or its run folder fixes them.
+    pub fn sample_shapes(&self) -> Option<Vec<Vec<usize>>> {
+        let declared = self
+            .needs()
+            .inputs
+            .into_iter()
+            .map(|need| need.shape.into_iter().collect());
+        declared.collect::<Option<_>>().or(self
+            .schema
+            .as_ref()
+            .map(|schema| schema.input_shapes().into()))
+    }
+
+    /// The graph for batches of samples that have these shapes.
+    pub fn graph(&self, batch_size: usize, sample_shapes: &[Vec<usize>]) -> Result<Graph> {
+        let shapes: Vec<_> = sample_shapes
+            .iter()
+            .map(|shape| [&[batch_size], &shape[..]].concat())
+            .collect();
+        self.model
+            .graph(&shapes)
+            .with_context(|| format!("cannot use the model {}", self.origin))
+    }
+}
+
+fn open_run(folder: &Path) -> Result<(Model, Schema)> {
+    ensure!(
+        !folder.join("saved_model.pb").exists(),
+        "{} is a TensorFlow SavedModel, which is not read: save it as .keras or .h5",
+        folder.display()
+    );
+    let info = RunInfo::read(folder)?;
+    let weights = folder.join(run_folder::WEIGHTS);
+    ensure!(
+        weights.exists(),
+        "{} is missing: if the run was cut short, finish it with train --resume",
+        weights.display()
+    );
+    let mut model = Model::load(folder.join(run_folder::ONNX))?;
+    let set = model.set_weights(&tensor_file::read(&weights)?);
+    set.with_context(|| format!("{} does not fit the run's model", weights.display()))?;
+    Ok((model, info.data))
+}
+
+fn files_of(path: &Path) -> Vec<PathBuf> {
+    if path.is_dir() {
+        RUN_FILES.map(|name| path.join(name)).into()
+    } else {
+        vec![path.into()]
+    }
+}
+
+fn send(files: &[PathBuf], to: usize, communicator: &Communicator) -> Result<()> {
+    for file in files {
+        let bytes = Bytes::read_file(file, |bytes| Ok(bytes.clone()))?;
+        communicator.send(&[bytes.len() as i64], to)?;
+        communicator.send(&bytes, to)?;
+    }
+    Ok(())
+}
+
+/// Takes `count` files into `folder`, and gives the path of the model that they make.
+fn receive(
+    path: &Path,
+    folder: &Path,
+    count: usize,
+    communicator: &Communicator,
+) -> Result<PathBuf> {
+    let copy = folder.join("model").with_extension(extension(path));
+    let (model, files) = match count {
+        1 => (copy.clone(), vec![copy]),
+        _ => (folder.into(), files_of(folder)),
+    };
+    for file in files {
+        let mut length = [0i64];
+        communicator.receive(&mut length, 0)?;
+        let mut bytes = vec![0u8; length[0] as usize];
+        communicator.receive(&mut bytes, 0)?;
+        std::fs::write(&file, bytes).with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(model)
+}

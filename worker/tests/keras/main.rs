@@ -1,0 +1,150 @@
+//! Files that real Keras wrote, against the outputs that it gave. See `make_fixtures.py`.
+
+use std::path::{Path, PathBuf};
+
+use poprun_runtime::SessionOptions;
+use poprun_worker::data::{DataOptions, DataSet, InputNeed, Needs};
+use poprun_worker::model_file::ModelFile;
+use poprun_worker::scoring::{Column, Runner, logits};
+
+const SAMPLES: usize = 5;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/keras/fixtures")
+        .join(name)
+}
+
+fn arrays(network: &str, needs: &Needs) -> DataSet {
+    DataOptions::at(fixture(&format!("{network}.npz")))
+        .load_unlabelled(needs)
+        .unwrap()
+}
+
+fn expected(network: &str, index: usize, column: &Column) -> Vec<f32> {
+    let shape = column.shape.iter().copied().map(Some).collect();
+    let need = InputNeed {
+        name: format!("output_{index}"),
+        shape,
+        channels: None,
+        integer: false,
+    };
+    let mut values = vec![0.0; SAMPLES * column.width()];
+    let set = arrays(
+        network,
+        &Needs {
+            inputs: vec![need],
+            ..Needs::default()
+        },
+    );
+    set.copy_inputs(0, 0..SAMPLES, &mut values).unwrap();
+    values
+}
+
+/// Checks the four files of a network: from Keras 2 and 3, as `.h5` and as `.keras`.
+fn check(network: &str, variant: &str, outputs: usize) {
+    for ending in ["2.h5", "2.keras", "3.h5", "3.keras"] {
+        let name = format!("{network}{variant}_{ending}");
+        let file = ModelFile::open(&fixture(&name)).unwrap();
+        let data = arrays(network, &file.needs());
+        let graph = file.graph(SAMPLES, &data.sample_shapes()).unwrap();
+        let columns: Vec<_> = graph
+            .outputs()
+            .iter()
+            .map(|&id| Column::new(&graph, id).unwrap())
+            .collect();
+        assert_eq!(columns.len(), outputs);
+        let mut results = Vec::new();
+        let mut runner =
+            Runner::new(&graph, &columns, &data, SessionOptions::default(), 1).unwrap();
+        let run = runner.run(0..SAMPLES, |_, session| {
+            results.extend(
+                columns
+                    .iter()
+                    .map(|column| session.anchor_slice::<f32>(column.tensor).unwrap().to_vec()),
+            );
+            Ok(())
+        });
+        run.unwrap();
+        for (index, column) in columns.iter().enumerate() {
+            for (ours, keras) in results[index].iter().zip(expected(network, index, column)) {
+                assert!(
+                    (ours - keras).abs() < 2e-5,
+                    "{name}, output {index}: {ours} for {keras}"
+                );
+            }
+        }
+    }
+}
+
+fn refusal(path: &Path) -> String {
+    format!(
+        "{:#}",
+        ModelFile::open(path).err().expect("it should be refused")
+    )
+}
+
+#[test]
+fn one_network_loads_alike_with_and_without_an_input_layer() {
+    for start in ["_input", "_shape", "_built"] {
+        check("classifier", start, 1);
+    }
+}
+
+#[test]
+#[ignore = "needs the Pad op"]
+fn image_layers_match_keras() {
+    check("images", "", 1);
+}
+
+#[test]
+#[ignore = "needs the Pad op"]
+fn nested_and_shared_layers_with_several_inputs_and_outputs_match_keras() {
+    check("nested", "", 3);
+}
+
+#[test]
+fn a_normalised_binary_classifier_matches_keras() {
+    check("binary", "", 1);
+}
+
+#[test]
+fn weights_and_outputs_keep_their_names_and_a_final_softmax_is_seen() {
+    let file = ModelFile::open(&fixture("classifier_input_3.keras")).unwrap();
+    let graph = file.graph(1, &file.sample_shapes().unwrap()).unwrap();
+    let mut names: Vec<_> = graph.variables().map(|variable| variable.name()).collect();
+    names.sort();
+    assert_eq!(
+        names,
+        ["conv2d/bias", "conv2d/kernel", "dense/bias", "dense/kernel"]
+    );
+    assert_eq!(graph.info(graph.outputs()[0]).unwrap().name(), "dense");
+    assert_eq!(
+        graph.info(logits(&graph).unwrap()).unwrap().name(),
+        "dense/Gemm"
+    );
+}
+
+#[test]
+fn everything_unsupported_is_listed_at_once() {
+    let message = refusal(&fixture("unsupported.h5"));
+    for word in ["unsupported.h5", "SimpleRNN", "RepeatVector", "hard_shrink"] {
+        assert!(message.contains(word), "{message}");
+    }
+    assert!(refusal(&fixture("only.weights.h5")).contains("model.save()"));
+}
+
+#[test]
+fn a_cut_file_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["binary_2.h5", "binary_3.keras"] {
+        let (whole, path) = (
+            std::fs::read(fixture(name)).unwrap(),
+            folder.path().join(name),
+        );
+        for length in [0, 10, 1000, whole.len() / 2] {
+            std::fs::write(&path, &whole[..length]).unwrap();
+            assert!(refusal(&path).contains(name));
+        }
+    }
+}
