@@ -141,6 +141,8 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     outputs: Vec<TensorId>,
     by_name: HashMap<String, TensorId>,
+    /// The most elements that an op may make, in a graph that comes from a file.
+    pub(crate) size_limit: Option<usize>,
 }
 
 impl Graph {
@@ -186,6 +188,19 @@ impl Graph {
             .find_map(|input| input.shape.first().copied())
             .unwrap_or(1)
             .max(1)
+    }
+
+    /// The element count of `shape`, if this graph may hold such a tensor.
+    pub(crate) fn checked_len(&self, shape: &[usize]) -> Result<usize> {
+        let len = crate::tensor::checked_len(shape)?;
+        let bound: usize = shape.iter().map(|&size| size.max(1)).product();
+        match self.size_limit {
+            Some(limit) if bound > limit => Err(invalid!(
+                "shape {shape:?} is out of proportion to the model's inputs and weights, \
+                 which allow {limit} elements"
+            )),
+            _ => Ok(len),
+        }
     }
 
     /// An op and its inputs, for an error message.

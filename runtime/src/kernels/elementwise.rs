@@ -22,26 +22,42 @@ pub(crate) trait Function: Copy + Send + Sync + 'static {
     fn chain(self, gradient: f32, saved: f32) -> f32;
 }
 
-/// Defines a [`Function`] without parameters by its value and its chain rule.
+/// Defines a [`Function`] by its parameters, if it has any, its value and its chain rule.
 macro_rules! function {
-    (
-        $(#[$doc:meta])* $name:ident,
-        |$x:ident| $value:expr, $saved:ident |$gradient:ident, $kept:pat_param| $chain:expr
-    ) => {
+    ($(#[$doc:meta])* $name:ident, $($rules:tt)+) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Default)]
         pub(crate) struct $name;
 
+        function! { @implement $name {}, $($rules)+ }
+    };
+    ($(#[$doc:meta])* $name:ident { $($parameter:ident),+ }, $($rules:tt)+) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub(crate) struct $name {
+            $(pub(crate) $parameter: f32,)+
+        }
+
+        function! { @implement $name { $($parameter),+ }, $($rules)+ }
+    };
+    (
+        @implement $name:ident { $($parameter:ident),* },
+        |$x:ident| $value:expr, $saved:ident |$gradient:ident, $kept:pat_param| $chain:expr
+    ) => {
         impl $crate::kernels::elementwise::Function for $name {
-            const SAVED: $crate::kernels::elementwise::Saved = $crate::kernels::elementwise::Saved::$saved;
+            const SAVED: $crate::kernels::elementwise::Saved =
+                $crate::kernels::elementwise::Saved::$saved;
 
             #[inline(always)]
             fn value(self, $x: f32) -> f32 {
+                let Self { $($parameter),* } = self;
                 $value
             }
 
             #[inline(always)]
             fn chain(self, $gradient: f32, $kept: f32) -> f32 {
+                #[allow(unused_variables, reason = "a slope may not need every parameter")]
+                let Self { $($parameter),* } = self;
                 $chain
             }
         }
@@ -49,16 +65,11 @@ macro_rules! function {
 }
 pub(crate) use function;
 
-function!(
-    Relu,
-    |x| math::gated(x, x),
-    Output | gradient,
-    y | math::gated(gradient, y)
-);
-function!(
+function! { Relu, |x| math::gated(x, x), Output |gradient, y| math::gated(gradient, y) }
+function! {
     /// Keeps a value and its gradient to what `f16` can hold.
     RoundHalf, |x| math::round_half(x), Nothing |gradient, _| math::round_half(gradient)
-);
+}
 
 /// Multiplies by a constant.
 #[derive(Clone, Copy)]
@@ -238,6 +249,16 @@ pub(crate) fn broadcast_shape(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     sizes.collect()
 }
 
+/// The shape that `shapes` are known to broadcast to, and the walk over it.
+pub(super) fn broadcast_walk<const N: usize>(shapes: [Vec<usize>; N]) -> (Vec<usize>, Walk<N>) {
+    let shape = shapes.iter().fold(Vec::new(), |shape, own| {
+        broadcast_shape(&shape, own).expect("checked by the op")
+    });
+    let strides = shapes.map(|own| broadcast_strides(&own, &shape));
+    let walk = Walk::new(&shape, strides.each_ref().map(Vec::as_slice));
+    (shape, walk)
+}
+
 impl Program {
     /// `function` of each element.
     pub(crate) fn map(&mut self, function: impl Function, x: BufferId) -> BufferId {
@@ -246,10 +267,7 @@ impl Program {
 
     /// `function` of each pair of elements. The caller has checked that the shapes broadcast.
     pub(crate) fn zip(&mut self, function: impl Pair, a: BufferId, b: BufferId) -> BufferId {
-        let shapes = [a, b].map(|operand| self.shape(operand));
-        let shape = broadcast_shape(&shapes[0], &shapes[1]).expect("checked by the op");
-        let [strides_a, strides_b] = shapes.map(|own| broadcast_strides(&own, &shape));
-        let walk = Walk::new(&shape, [&strides_a, &strides_b]);
+        let (shape, walk) = broadcast_walk([a, b].map(|operand| self.shape(operand)));
         self.emit(Zip { function, walk }, &[a, b], Lane::Float, &shape)
     }
 }

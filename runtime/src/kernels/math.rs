@@ -31,6 +31,12 @@ pub(crate) fn max(a: f32, b: f32) -> f32 {
     if (b > a) | b.is_nan() { b } else { a }
 }
 
+/// The smaller of the two, or a NaN if either is one.
+#[inline(always)]
+pub(crate) fn min(a: f32, b: f32) -> f32 {
+    if (b < a) | b.is_nan() { b } else { a }
+}
+
 /// -1, 0 or 1; a NaN stays one.
 #[inline(always)]
 pub(crate) fn sign(x: f32) -> f32 {
@@ -102,16 +108,92 @@ pub(crate) fn log(x: f32) -> f32 {
     }
 }
 
+/// e^x - 1, within 8 ULP.
+#[inline(always)]
+pub(crate) fn exp_minus_one(x: f32) -> f32 {
+    if x.abs() < 0.35 {
+        exp_slope(x) * x
+    } else {
+        exp(x) - 1.0
+    }
+}
+
 /// The hyperbolic tangent, within 8 ULP.
 #[inline(always)]
 pub(crate) fn tanh(x: f32) -> f32 {
-    let doubled = (2.0 * x.abs()).clamp(0.0, 20.0);
-    let grown = if doubled < 0.35 {
-        exp_slope(doubled) * doubled
-    } else {
-        exp(doubled) - 1.0
-    };
+    let grown = exp_minus_one((2.0 * x.abs()).clamp(0.0, 20.0));
     (grown / (grown + 2.0)).copysign(x)
+}
+
+/// ln(1 + x), for a finite x from 0 on.
+#[inline(always)]
+pub(crate) fn log_one_plus(x: f32) -> f32 {
+    let sum = 1.0 + x;
+    // The quotient makes up for the bits of `x` that the sum has lost.
+    if sum == 1.0 {
+        x
+    } else {
+        log(sum) * (x / (sum - 1.0))
+    }
+}
+
+/// ln(1 + e^x), within 8 ULP.
+#[inline(always)]
+pub(crate) fn softplus(x: f32) -> f32 {
+    gated(x, x) + log_one_plus(exp(-x.abs()))
+}
+
+/// The error function, within 3 ULP.
+#[inline(always)]
+pub(crate) fn erf(x: f32) -> f32 {
+    // Least-squares fits: of erf(x) / x in x² up to 1, and of ln(1 - erf(x)) from 1 to 4.
+    const NEAR: [f32; 7] = [
+        7.882_497e-5,
+        -8.018_855e-4,
+        5.189_312e-3,
+        -0.026_854_329,
+        0.112_835_97,
+        -0.376_126_26,
+        std::f32::consts::FRAC_2_SQRT_PI,
+    ];
+    const FAR: [f32; 6] = [
+        -1.118_96e-3,
+        0.014_541_849_5,
+        -0.087_939_78,
+        -0.655_488_4,
+        -1.116_733_2,
+        -2.867_144e-3,
+    ];
+    let size = x.abs().clamp(0.0, 4.0);
+    let (near, far) = (
+        size * polynomial(size * size, NEAR),
+        1.0 - exp(polynomial(size, FAR)),
+    );
+    (if size < 1.0 { near } else { far }).copysign(x)
+}
+
+/// `base` to the power `exponent`: within 1 ULP for a whole exponent up to 2^24, and otherwise
+/// with a relative error of about 2^-22 × |ln of the result|.
+#[inline(never)]
+pub(crate) fn power(base: f32, exponent: f32) -> f32 {
+    if exponent.fract() != 0.0 || exponent.abs() > 16_777_216.0 {
+        let base = if exponent.abs() > 16_777_216.0 {
+            base.abs()
+        } else {
+            base
+        };
+        return if base == 1.0 {
+            1.0
+        } else {
+            exp(exponent * log(base))
+        };
+    }
+    let (mut result, mut square, mut rest) = (1.0, f64::from(base), exponent.abs() as u32);
+    while rest > 0 {
+        result *= if rest % 2 == 1 { square } else { 1.0 };
+        (square, rest) = (square * square, rest / 2);
+    }
+    (if exponent < 0.0 { 1.0 / result } else { result }) as f32
 }
 
 /// The logistic function, within 4 ULP.
@@ -190,6 +272,34 @@ mod tests {
         assert_within(2, log, f64::ln);
         assert_within(8, tanh, f64::tanh);
         assert_within(4, sigmoid, |x| 1.0 / (1.0 + (-x).exp()));
+    }
+
+    /// The series whose terms are all positive, so that nothing cancels.
+    fn exact_erf(x: f64) -> f64 {
+        let x = x.clamp(-6.0, 6.0);
+        let ratios = (1..200).map(|n| 2.0 * x * x / f64::from(2 * n + 1));
+        let sum = ratios.rev().fold(1.0, |tail, ratio| 1.0 + ratio * tail);
+        std::f64::consts::FRAC_2_SQRT_PI * x * (-x * x).exp() * sum
+    }
+
+    #[test]
+    fn activations_keep_their_error_bounds() {
+        assert_within(3, erf, exact_erf);
+        assert_within(8, exp_minus_one, f64::exp_m1);
+        assert_within(8, softplus, |x| if x > 40.0 { x } else { x.exp().ln_1p() });
+    }
+
+    #[test]
+    fn powers_are_close_and_keep_their_sign() {
+        assert_within(1, |x| power(x, 5.0), |x| x.powf(5.0));
+        assert_within(1, |x| power(x, -2.0), |x| x.powf(-2.0));
+        assert_within(0, |x| power(x, 0.0), |_| 1.0);
+        assert_within(
+            4,
+            |x| power(x.clamp(-1.0, 1.0) + 1.5, 0.7),
+            |x| f64::from(x.clamp(-1.0, 1.0) as f32 + 1.5).powf(0.7f32.into()),
+        );
+        assert!(power(-2.0, 0.5).is_nan());
     }
 
     #[test]

@@ -6,8 +6,10 @@
 pub(crate) mod copy;
 pub(crate) mod elementwise;
 pub(crate) mod isa;
+pub(crate) mod join;
 pub(crate) mod math;
 pub(crate) mod product;
 pub(crate) mod reduce;
+pub(crate) mod scalar;
 pub(crate) mod threads;
 pub(crate) mod walk;

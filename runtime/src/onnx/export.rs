@@ -8,6 +8,14 @@ use ndarray::{Array1, arr0, arr1};
 use std::collections::HashSet;
 use std::sync::Arc;
 
+const OWN_LOSSES: [&str; 5] = [
+    "CrossEntropyLoss",
+    "IdentityLoss",
+    "L1Loss",
+    "MseLoss",
+    "NllLoss",
+];
+
 impl Model {
     /// What the marked outputs of `graph` depend on, with its variables' initial values.
     ///
@@ -113,7 +121,7 @@ impl Model {
 
     /// Adds `op` in the form that ONNX gives it.
     fn add_standard(&mut self, mut op: Op, graph: &Graph) -> Result<()> {
-        if op.op_type.ends_with("Loss") {
+        if OWN_LOSSES.contains(&op.op_type.as_str()) {
             return self.add_loss(&op, graph);
         }
         if let Some(Attribute::Ints(axes)) = op.attributes.0.remove("axes") {
@@ -124,11 +132,32 @@ impl Model {
         if op.op_type == "Split" && op.input(1).is_empty() {
             op.attributes = op.attributes.with("num_outputs", op.outputs.len() as i64);
         }
+        if op.op_type == "Swish" {
+            return self.add_swish(&op, graph);
+        }
         if op.op_type == "RoiAlign" {
             op.inputs[2] = self.append_cast(op.input(2), DType::I64);
         }
         self.ops.push(op);
         Ok(())
+    }
+
+    /// It is newer than the opset that is written.
+    fn add_swish(&mut self, op: &Op, graph: &Graph) -> Result<()> {
+        let (x, stem) = (op.input(0), format!("{}.part", op.output()));
+        let alpha = self.append_scalar(
+            &stem,
+            op.number("alpha").unwrap_or(1.0),
+            graph.info(graph.tensor(x)?)?.dtype,
+        );
+        let scaled = self.append("Mul", &[x, &alpha], &stem, Attributes::new());
+        let gate = self.append("Sigmoid", &[&scaled], &stem, Attributes::new());
+        self.add_node("Mul", &[x, &gate], &[op.output()], Attributes::new());
+        Ok(())
+    }
+
+    fn append_scalar(&mut self, stem: &str, value: f32, dtype: DType) -> String {
+        self.append_constant(stem, tensors::floats_as(arr0(value).into_dyn(), dtype))
     }
 
     fn append_cast(&mut self, x: &str, to: DType) -> String {
@@ -142,21 +171,12 @@ impl Model {
         let plain = |model: &mut Self, op_type, inputs: &[&str]| {
             model.append(op_type, inputs, &stem, Attributes::new())
         };
-        let scalar = |model: &mut Self, value| {
-            model.append_constant(
-                &stem,
-                tensors::floats_as(arr0(value).into_dyn(), info.dtype),
-            )
-        };
         let losses = match op.op_type.as_str() {
             "IdentityLoss" => x.to_owned(),
             "L1Loss" => {
-                let lambda = match op.attributes.get("lambda") {
-                    Some(&Attribute::Float(value)) => value,
-                    Some(&Attribute::Int(value)) => value as f32,
-                    _ => 1.0,
-                };
-                let (magnitudes, lambda) = (plain(self, "Abs", &[x]), scalar(self, lambda));
+                let lambda =
+                    self.append_scalar(&stem, op.number("lambda").unwrap_or(1.0), info.dtype);
+                let magnitudes = plain(self, "Abs", &[x]);
                 plain(self, "Mul", &[&magnitudes, &lambda])
             }
             "MseLoss" => {
@@ -164,13 +184,16 @@ impl Model {
                 plain(self, "Mul", &[&errors, &errors])
             }
             labelled => {
-                let is_log = op.attributes.get("input_is_log_probability");
                 let logarithms = if labelled == "CrossEntropyLoss" {
                     plain(self, "LogSoftmax", &[x])
-                } else if is_log.is_some_and(|flag| *flag != Attribute::Int(0)) {
+                } else if op.is_set("input_is_log_probability") {
                     x.to_owned()
                 } else {
-                    let floor = scalar(self, crate::ops::probability_floor(info.dtype));
+                    let floor = self.append_scalar(
+                        &stem,
+                        crate::ops::probability_floor(info.dtype),
+                        info.dtype,
+                    );
                     let floored = plain(self, "Max", &[x, &floor]);
                     plain(self, "Log", &[&floored])
                 };

@@ -1,10 +1,10 @@
 //! A new last layer, for fine-tuning on other classes.
 
-use super::{Model, Op, Port, tensors};
+use super::{Model, Port, tensors};
 use crate::error::{Result, ensure, invalid};
 use crate::random::{Stream, digest_bytes};
 use crate::tensor::checked_len;
-use crate::{Attribute, Attributes, Graph, TensorInfo};
+use crate::{Attributes, Graph, TensorInfo};
 use ndarray::{ArrayD, arr0};
 
 /// What may lie between a classifier's last layer and its output, and goes with that layer.
@@ -96,7 +96,7 @@ impl Model {
                 continue;
             }
             name = match op.op_type.as_str() {
-                "Gemm" if !is_set(op, "transA") => return Some(op.input(0)),
+                "Gemm" if !op.is_set("transA") => return Some(op.input(0)),
                 "MatMul" if info(op.input(0))?.shape.len() == 2 => return Some(op.input(0)),
                 "Conv" if info(op.input(1))?.shape[2..].iter().all(|&size| size == 1) => {
                     return Some(op.input(0));
@@ -145,10 +145,4 @@ impl Model {
         self.add_node(op_type, inputs, &[&output], attributes);
         output
     }
-}
-
-fn is_set(op: &Op, flag: &str) -> bool {
-    op.attributes
-        .get(flag)
-        .is_some_and(|value| *value != Attribute::Int(0))
 }

@@ -4,7 +4,8 @@ use super::rebatch::Original;
 use super::{Model, Op, Port};
 use crate::error::{Result, ensure, invalid};
 use crate::graph::Role;
-use crate::{Builder, Graph, Tensor, TensorId, VariableSettings};
+use crate::tensor::checked_len;
+use crate::{Attributes, Builder, DType, Graph, Tensor, TensorId, VariableSettings};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -15,6 +16,11 @@ const WITH_OPTIONAL_OUTPUTS: [&str; 4] = [
     "LayerNormalization",
     "MaxPool",
 ];
+
+/// A tensor may have this many times the elements of the inputs and weights together.
+const MOST_GROWTH: usize = 1 << 12;
+/// So many elements are allowed however small those are.
+const ALWAYS_ALLOWED: usize = 1 << 22;
 
 impl Model {
     /// The graph for inputs of these shapes, given in order and with their batch axis.
@@ -67,9 +73,19 @@ impl Model {
         self.inputs.iter().zip(shapes).map(declare).collect()
     }
 
+    /// A graph with a limit that keeps a small file from claiming all memory.
+    fn empty_graph(&self, shapes: &[Vec<usize>]) -> Graph {
+        let stored = self.initializers.iter().map(|own| own.value.shape());
+        let given = stored.chain(shapes.iter().map(Vec::as_slice));
+        let elements: usize = given.filter_map(|shape| checked_len(shape).ok()).sum();
+        let mut graph = Graph::default();
+        graph.size_limit = Some(elements.saturating_mul(MOST_GROWTH).max(ALWAYS_ALLOWED));
+        graph
+    }
+
     fn import(&self, shapes: &[Vec<usize>], original: Option<&Original>) -> Result<Importer> {
         let mut importer = Importer {
-            builder: Builder::new(),
+            builder: Builder::from(self.empty_graph(shapes)),
             ids: HashMap::new(),
             opset: self.opset,
         };
@@ -144,6 +160,15 @@ impl Importer {
 
     pub(super) fn shape(&self, id: TensorId) -> &[usize] {
         &self.builder.graph().tensors[id.index].shape
+    }
+
+    pub(super) fn dtype(&self, id: TensorId) -> DType {
+        self.builder.graph().tensors[id.index].dtype
+    }
+
+    /// Adds an op without attributes.
+    pub(super) fn plain(&mut self, op_type: &str, inputs: &[TensorId]) -> Result<TensorId> {
+        self.builder.op(op_type, inputs, Attributes::new())
     }
 
     pub(super) fn constant(&mut self, value: impl Into<Tensor>) -> Result<TensorId> {

@@ -16,6 +16,7 @@
 //! # Ok::<(), poprun_runtime::Error>(())
 //! ```
 
+mod attention;
 mod export;
 mod external;
 mod head;
@@ -29,7 +30,7 @@ mod weights;
 mod write;
 
 use crate::error::{Result, ensure, invalid};
-use crate::{Attributes, DType, NamedTensors, Tensor};
+use crate::{Attribute, Attributes, DType, NamedTensors, Tensor};
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -120,6 +121,18 @@ impl Op {
 
     fn input(&self, index: usize) -> &str {
         self.inputs.get(index).map_or("", String::as_str)
+    }
+
+    fn number(&self, attribute: &str) -> Option<f32> {
+        match self.attributes.get(attribute)? {
+            Attribute::Float(value) => Some(*value),
+            Attribute::Int(value) => Some(*value as f32),
+            _ => None,
+        }
+    }
+
+    fn is_set(&self, flag: &str) -> bool {
+        self.number(flag).is_some_and(|value| value != 0.0)
     }
 
     fn output(&self) -> &str {

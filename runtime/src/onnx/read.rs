@@ -14,7 +14,11 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
-const OPSETS: RangeInclusive<i64> = 9..=29;
+const OPSETS: RangeInclusive<i64> = 7..=29;
+/// They mean what they did in the first opset, so a model of these alone may name that one.
+const NEVER_CHANGED: [&str; 3] = ["Constant", "Identity", "Not"];
+/// The importer turns them into something else, so the builder does not know them.
+const REWRITTEN: [&str; 2] = ["Attention", "Constant"];
 
 /// Protocol Buffers' own limit. Larger models keep their weights in other files.
 pub(super) const MOST_BYTES: usize = i32::MAX as usize;
@@ -74,8 +78,9 @@ fn decode(bytes: Bytes, mut external: ExternalData) -> Result<Model> {
         .find(|set| is_standard(&set.domain))
         .ok_or_else(|| invalid!("it names no opset; it may be cut short"))?
         .version;
+    let never_changed = |node: &NodeProto| NEVER_CHANGED.contains(&node.op_type.as_str());
     ensure!(
-        OPSETS.contains(&opset),
+        OPSETS.contains(&opset) || (opset == 1 && graph.node.iter().all(never_changed)),
         "its opset is {opset}; export it with one from {} to {}",
         OPSETS.start(),
         OPSETS.end()
@@ -87,6 +92,7 @@ fn decode(bytes: Bytes, mut external: ExternalData) -> Result<Model> {
         ..Model::new()
     };
     model.read_graph(graph, &mut external)?;
+    model.follow_the_session();
     model.untie_copies();
     model.keep_architecture_constant();
     Ok(model)
@@ -104,7 +110,8 @@ fn check_ops(nodes: &[NodeProto]) -> Result<()> {
         if !is_standard(domain) {
             return Some(format!("{domain}.{op_type}"));
         }
-        (op_type != "Constant" && crate::ops::find(op_type).is_err()).then(|| op_type.clone())
+        let is_known = REWRITTEN.contains(&op_type.as_str()) || crate::ops::find(op_type).is_ok();
+        (!is_known).then(|| op_type.clone())
     });
     let names = Vec::from_iter(unsupported.collect::<BTreeSet<_>>());
     ensure!(

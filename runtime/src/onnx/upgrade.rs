@@ -1,10 +1,11 @@
 //! Brings the ops of older opsets to the newest meaning, which is the one that the builder knows.
 
-use super::Op;
 use super::import::Importer;
-use crate::error::{Result, invalid};
+use super::{Model, Op};
+use crate::error::{Result, ensure, invalid};
 use crate::{Attribute, Attributes, TensorId};
 use ndarray::{arr0, arr1};
+use std::collections::HashSet;
 
 /// Ops whose attributes became their inputs from the second on, and the opset in which they did.
 const MOVED_TO_INPUTS: [(&str, i64, &[&str]); 5] = [
@@ -14,6 +15,30 @@ const MOVED_TO_INPUTS: [(&str, i64, &[&str]); 5] = [
     ("Slice", 10, &["starts", "ends", "axes"]),
     ("Split", 13, &["split"]),
 ];
+
+impl Model {
+    /// Takes the training form off the batch norms and dropouts of a model that was exported in
+    /// training, so that the session decides. One whose by-products are read stays as it is.
+    pub(super) fn follow_the_session(&mut self) {
+        let needed = self.needed();
+        let switched_on = self
+            .initializers
+            .iter()
+            .filter(|own| *own.value == arr0(true).into());
+        let switched_on: HashSet<_> = switched_on.map(|own| own.name.as_str()).collect();
+        for op in &mut self.ops {
+            if op.outputs.iter().skip(1).any(|name| needed.contains(name)) {
+                continue;
+            }
+            if op.op_type == "BatchNormalization" {
+                op.attributes.0.remove("training_mode");
+                op.outputs.truncate(1);
+            } else if op.op_type == "Dropout" && switched_on.contains(op.input(2)) {
+                op.inputs.truncate(2);
+            }
+        }
+    }
+}
 
 impl Importer {
     pub(super) fn add_upgraded(
@@ -40,14 +65,12 @@ impl Importer {
             ("Softmax" | "LogSoftmax", &[Some(x)]) if self.opset < 13 => {
                 return Ok(vec![self.flattened_softmax(op_type, x, attributes)?]);
             }
-            ("RoiAlign", _) => {
-                let default = if self.opset < 16 {
-                    "output_half_pixel"
-                } else {
-                    "half_pixel"
-                };
-                let mode = attributes.0.entry("coordinate_transformation_mode".into());
-                mode.or_insert(default.into());
+            ("Attention", _) => return self.attention(op, &inputs),
+            ("Gemm", &[Some(a), ..]) if self.shape(a).len() != 2 && self.opset >= 29 => {
+                return Ok(vec![self.gemm_of_any_rank(op, a, inputs)?]);
+            }
+            ("RoiAlign", _) if self.opset < 16 => {
+                attributes = attributes.with("coordinate_transformation_mode", "output_half_pixel");
             }
             _ => {}
         }
@@ -60,14 +83,54 @@ impl Importer {
         match value {
             Attribute::Ints(values) => self.constant(arr1(&values)),
             Attribute::Float(value) => {
-                let (value, dtype) = (
-                    self.constant(arr0(value))?,
-                    self.builder.graph().info(like)?.dtype,
-                );
-                self.builder.cast(value, dtype)
+                let value = self.constant(arr0(value))?;
+                self.builder.cast(value, self.dtype(like))
             }
             _ => Err(invalid!("attribute `{name}` is of the wrong kind")),
         }
+    }
+
+    /// Opset 29's `Gemm` as an older one, which is what graphs are exported with.
+    fn gemm_of_any_rank(
+        &mut self,
+        op: &Op,
+        mut a: TensorId,
+        mut inputs: Vec<Option<TensorId>>,
+    ) -> Result<TensorId> {
+        let rank = self.shape(a).len() as i64;
+        if op.is_set("transA") && rank > 2 {
+            let order: Vec<i64> = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
+            a = self
+                .builder
+                .op("Transpose", &[a], Attributes::new().with("perm", order))?;
+        }
+        let mut shape = self.shape(a).to_vec();
+        inputs[0] = Some(
+            self.builder
+                .op("Flatten", &[a], Attributes::new().with("axis", -1))?,
+        );
+        let bias = inputs.get_mut(2).and_then(Option::take);
+        let attributes = op.attributes.clone().with("transA", false);
+        let rows = self.builder.node("Gemm", &inputs, attributes, 1)?[0];
+        shape[rank as usize - 1] = self.shape(rows)[1];
+        let target = self.shape_constant(&shape)?;
+        let product = self.builder.op(
+            "Reshape",
+            &[rows, target],
+            Attributes::new().with("allowzero", shape.contains(&0)),
+        )?;
+        let beta = op.number("beta").unwrap_or(1.0);
+        let Some(bias) = bias.filter(|_| beta != 0.0) else {
+            return Ok(product);
+        };
+        let beta = self.as_input("beta", beta.into(), bias)?;
+        let bias = self.builder.mul(bias, beta)?;
+        let sum = self.builder.add(product, bias)?;
+        ensure!(
+            self.shape(sum) == shape,
+            "the bias does not fit the product {shape:?}"
+        );
+        Ok(sum)
     }
 
     /// Before opset 13, a softmax ran over its axis and all later ones together.

@@ -1,36 +1,187 @@
-//! Functions of two tensors, with NumPy's broadcasting.
+//! Arithmetic on floats and integers, with NumPy's broadcasting.
 
-use super::activation::Neg;
-use super::{Call, Lowered, Operator};
-use crate::error::Result;
-use crate::kernels::elementwise::{Add, Mul, Pair, pair};
-use crate::program::{Program, Value};
+use super::activation::{Abs, Clamp, Floor, Log, Neg, Sqrt, Square, map};
+use super::cast::convert;
+use super::{Call, Lowered, MANY, Operator};
+use crate::error::{Result, ensure};
+use crate::kernels::elementwise::{Add, Mul, Pair, Relu, Scale, function, pair};
+use crate::kernels::math;
+use crate::program::{Backward, BufferId, Program, Value};
+use crate::tensor::{DType, Lane};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("Add", 2..=2, &[], apply::<Add>),
-    Operator::new("Div", 2..=2, &[], apply::<Div>),
-    Operator::new("Mul", 2..=2, &[], apply::<Mul>),
-    Operator::new("Sub", 2..=2, &[], apply::<Sub>),
+    Operator::new("Abs", 1..=1, &[], |program, call| match call.input(0)? {
+        x if x.dtype.is_float() => map(program, call, Abs),
+        x => Ok(vec![map_integers(program, x, |x, _| x.wrapping_abs())]),
+    }),
+    Operator::new("Add", 2..=2, &[], |program, call| SUM.lower(program, call)),
+    Operator::new("Clip", 1..=3, &[], clip),
+    Operator::new("Div", 2..=2, &[], |program, call| {
+        QUOTIENT.lower(program, call)
+    }),
+    Operator::new("Max", 1..=MANY, &[], |program, call| {
+        LARGER.lower(program, call)
+    }),
+    Operator::new("Mean", 1..=MANY, &[], mean),
+    Operator::new("Min", 1..=MANY, &[], |program, call| {
+        SMALLER.lower(program, call)
+    }),
+    Operator::new("Mod", 2..=2, &["fmod"], |program, call| {
+        let truncates = call.flag("fmod", false)?;
+        if truncates { REMAINDER } else { MODULUS }.lower(program, call)
+    }),
+    Operator::new("Mul", 2..=2, &[], |program, call| {
+        PRODUCT.lower(program, call)
+    }),
+    Operator::new("Neg", 1..=1, &[], |program, call| match call.input(0)? {
+        x if x.dtype.is_float() => map(program, call, Neg),
+        x => Ok(vec![map_integers(program, x, |x, _| x.wrapping_neg())]),
+    }),
+    Operator::new("PRelu", 2..=2, &[], parametric_relu),
+    Operator::new("Pow", 2..=2, &[], power),
+    Operator::new("Sub", 2..=2, &[], |program, call| {
+        DIFFERENCE.lower(program, call)
+    }),
+    Operator::new("Sum", 1..=MANY, &[], |program, call| {
+        SUM.lower(program, call)
+    }),
 ];
 
-pair!(Sub, |a, b| a - b, |program, flow| [
-    flow.gradient(),
-    program.map(Neg, flow.gradient())
-]);
-pair!(Div, |a, b| a / b, |program, flow| {
+pair! { Sub, |a, b| a - b, |program, flow| [flow.gradient(), program.map(Neg, flow.gradient())] }
+pair! { Div, |a, b| a / b, |program, flow| {
     let of_dividend = program.zip(Div, flow.gradient(), flow.inputs[1]);
     let scaled = program.zip(Mul, of_dividend, flow.outputs[0]);
     [of_dividend, program.map(Neg, scaled)]
+}}
+pair! { Max, |a, b| math::max(a, b), |program, flow| {
+    [[0, 1], [1, 0]].map(|[own, other]| gradient_if_above(program, flow, own, other))
+}}
+pair! { Min, |a, b| math::min(a, b), |program, flow| {
+    [[0, 1], [1, 0]].map(|[own, other]| gradient_if_above(program, flow, other, own))
+}}
+pair! { Pow, |a, b| math::power(a, b), |program, flow| {
+    let (base, exponent, one) = (flow.inputs[0], flow.inputs[1], program.scalar(1.0));
+    let lowered = program.zip(Sub, exponent, one);
+    let (steeper, logarithm) = (program.zip(Pow, base, lowered), program.map(Log, base));
+    [(exponent, steeper), (flow.outputs[0], logarithm)].map(|(factor, other)| {
+        let slope = program.zip(ZeroOrProduct, factor, other);
+        program.zip(Mul, flow.gradient(), slope)
+    })
+}}
+pair! { Remainder, |a, b| a % b, |program, flow| remainder_gradients(program, flow) }
+pair! { Modulus, |a, b| {
+    let rest = a % b;
+    (if rest != 0.0 && (rest < 0.0) != (b < 0.0) { rest + b } else { rest }).copysign(b)
+}, |program, flow| remainder_gradients(program, flow) }
+
+// These serve gradients alone, which are not differentiated again.
+pair! { Above, |a, b| if a == b { 0.5 } else { f32::from(a > b) }, |_, _flow| unreachable!() }
+pair! { ZeroOrProduct, |a, b| if a == 0.0 { 0.0 } else { a * b }, |_, _flow| unreachable!() }
+
+function! { Cube, |x| x * x * x, Input |gradient, x| gradient * 3.0 * x * x }
+
+/// The output's gradient where input `upper` is above input `lower`. A tie gets half.
+fn gradient_if_above(
+    program: &mut Program,
+    flow: &Backward,
+    upper: usize,
+    lower: usize,
+) -> BufferId {
+    let share = program.zip(Above, flow.inputs[upper], flow.inputs[lower]);
+    program.zip(Mul, flow.gradient(), share)
+}
+
+fn remainder_gradients(program: &mut Program, flow: &Backward) -> [BufferId; 2] {
+    let (taken, half) = (
+        program.zip(Sub, flow.outputs[0], flow.inputs[0]),
+        program.scalar(0.5),
+    );
+    let nearly_whole = program.zip(Div, taken, flow.inputs[1]);
+    let raised = program.zip(Add, nearly_whole, half);
+    let slope = program.map(Floor, raised);
+    [flow.gradient(), program.zip(Mul, flow.gradient(), slope)]
+}
+
+/// One operation, for floats and for integers. Integers wrap, and give 0 when divided by 0.
+#[derive(Clone, Copy)]
+pub(super) struct Arithmetic {
+    floats: fn(&mut Program, BufferId, BufferId) -> BufferId,
+    integers: fn(i64, i64) -> i64,
+}
+
+pub(super) const SUM: Arithmetic = Arithmetic::of::<Add>(i64::wrapping_add);
+pub(super) const PRODUCT: Arithmetic = Arithmetic::of::<Mul>(i64::wrapping_mul);
+pub(super) const LARGER: Arithmetic = Arithmetic::of::<Max>(i64::max);
+pub(super) const SMALLER: Arithmetic = Arithmetic::of::<Min>(i64::min);
+pub(super) const QUOTIENT: Arithmetic = Arithmetic::of::<Div>(|a, b| a.checked_div(b).unwrap_or(0));
+const DIFFERENCE: Arithmetic = Arithmetic::of::<Sub>(i64::wrapping_sub);
+const REMAINDER: Arithmetic = Arithmetic::of::<Remainder>(|a, b| a.checked_rem(b).unwrap_or(0));
+const MODULUS: Arithmetic = Arithmetic::of::<Modulus>(|a, b| {
+    let rest = a.checked_rem(b).unwrap_or(0);
+    if rest != 0 && (rest < 0) != (b < 0) {
+        rest + b
+    } else {
+        rest
+    }
+});
+const POWER: Arithmetic = Arithmetic::of::<Pow>(|base, exponent| match u32::try_from(exponent) {
+    Ok(exponent) => base.wrapping_pow(exponent),
+    Err(_) if base.unsigned_abs() == 1 => base.pow((exponent & 1) as u32),
+    Err(_) => 0,
 });
 
-fn apply<F: Pair + Default>(program: &mut Program, call: &Call) -> Lowered {
-    call.float_type()?;
-    Ok(vec![combine(
-        program,
-        F::default(),
-        call.input(0)?,
-        call.input(1)?,
-    )?])
+impl Arithmetic {
+    const fn of<F: Pair + Default>(integers: fn(i64, i64) -> i64) -> Self {
+        Self {
+            floats: |program, a, b| program.zip(F::default(), a, b),
+            integers,
+        }
+    }
+
+    /// The operation on two buffers of one lane, whose shapes broadcast.
+    pub(super) fn zip(self, program: &mut Program, a: BufferId, b: BufferId) -> BufferId {
+        match program.lane(a) {
+            Lane::Float => (self.floats)(program, a, b),
+            Lane::Int => program.zip_to_integers(self.integers, a, b),
+        }
+    }
+
+    fn apply(self, program: &mut Program, a: &Value, b: &Value) -> Result<Value> {
+        let ([left, right], order) = program.align([a, b])?;
+        let result = self.zip(program, left, right);
+        let result = program.value_in(result, a.dtype, &order);
+        Ok(wrapped(program, result))
+    }
+
+    /// Combines all inputs, from the left.
+    fn lower(self, program: &mut Program, call: &Call) -> Lowered {
+        call.shared_type()?;
+        let first = call.input(0)?.clone();
+        let total = (1..call.inputs.len()).try_fold(first, |total, index| {
+            self.apply(program, &total, call.input(index)?)
+        })?;
+        Ok(vec![total])
+    }
+}
+
+/// `x`, which was computed in 64 bits if it holds integers, within the range of its type.
+pub(super) fn wrapped(program: &mut Program, x: Value) -> Value {
+    match x.dtype {
+        dtype if dtype.is_float() => x,
+        dtype => convert(
+            program,
+            &Value {
+                dtype: DType::I64,
+                ..x
+            },
+            dtype,
+        ),
+    }
+}
+
+fn map_integers(program: &mut Program, x: &Value, function: fn(i64, i64) -> i64) -> Value {
+    let result = x.with_buffer(program.zip_to_integers(function, x.buffer, x.buffer));
+    wrapped(program, result)
 }
 
 /// `function` of two float tensors.
@@ -43,4 +194,73 @@ pub(super) fn combine(
     let ([left, right], order) = program.align([a, b])?;
     let result = program.zip(function, left, right);
     Ok(program.value_in(result, a.dtype, &order))
+}
+
+fn mean(program: &mut Program, call: &Call) -> Lowered {
+    call.float_type()?;
+    let (total, count) = (
+        &SUM.lower(program, call)?[0],
+        program.scalar(call.inputs.len() as f32),
+    );
+    Ok(vec![total.with_buffer(program.zip(
+        Div,
+        total.buffer,
+        count,
+    ))])
+}
+
+fn clip(program: &mut Program, call: &Call) -> Lowered {
+    call.shared_type()?;
+    let bound = |index, default| {
+        call.optional(index)
+            .map_or(Some(default), |_| call.known_number(index))
+    };
+    let mut x = call.input(0)?.clone();
+    let known = (bound(1, f32::NEG_INFINITY), bound(2, f32::INFINITY));
+    if let (true, (Some(low), Some(high))) = (x.dtype.is_float(), known) {
+        return map(program, call, Clamp { low, high });
+    }
+    for (index, limit) in [(1, LARGER), (2, SMALLER)] {
+        if let Some(bound) = call.optional(index) {
+            ensure!(bound.len() == 1, "input {index} must be one number");
+            let bound = program.reshaped(bound, &[]);
+            x = limit.apply(program, &x, &bound)?;
+        }
+    }
+    Ok(vec![x])
+}
+
+fn parametric_relu(program: &mut Program, call: &Call) -> Lowered {
+    call.float_type()?;
+    let x = call.input(0)?;
+    let positive = program.map(Relu, x.buffer);
+    let negative = x.with_buffer(program.zip(Sub, x.buffer, positive));
+    let sloped = combine(program, Mul, &negative, call.input(1)?)?;
+    ensure!(
+        sloped.shape == x.shape,
+        "the slope must broadcast to the input"
+    );
+    Ok(vec![combine(
+        program,
+        Add,
+        &x.with_buffer(positive),
+        &sloped,
+    )?])
+}
+
+fn power(program: &mut Program, call: &Call) -> Lowered {
+    let (base, exponent) = (call.input(0)?, call.input(1)?);
+    let common = base.dtype.is_float() && exponent.rank() <= base.rank();
+    match call.known_number(1).filter(|_| common) {
+        Some(0.5) => return map(program, call, Sqrt),
+        Some(1.0) => return map(program, call, Scale(1.0)),
+        Some(2.0) => return map(program, call, Square),
+        Some(3.0) => return map(program, call, Cube),
+        _ => {}
+    }
+    let whole = !base.dtype.is_float() && !exponent.dtype.is_float();
+    let [a, b] =
+        [base, exponent].map(|x| convert(program, x, if whole { DType::I64 } else { DType::F32 }));
+    let result = POWER.apply(program, &a, &b)?;
+    Ok(vec![convert(program, &result, base.dtype)])
 }

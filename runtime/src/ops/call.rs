@@ -3,13 +3,12 @@
 use crate::error::{Error, Result, ensure, invalid};
 use crate::graph::{Attribute, Graph, Node, Role};
 use crate::program::Value;
-use crate::tensor::{DType, Words};
+use crate::tensor::{DType, MAX_RANK, Words};
 
 pub(crate) struct Call<'a> {
     pub(super) graph: &'a Graph,
     pub(super) node: &'a Node,
     pub(super) inputs: &'a [Option<Value>],
-    #[allow(dead_code)]
     pub(super) output_count: usize,
 }
 
@@ -51,7 +50,13 @@ impl Call<'_> {
 
     /// The float type that all inputs share.
     pub(super) fn float_type(&self) -> Result<DType> {
-        let dtype = self.float_input(0)?.dtype;
+        self.float_input(0)?;
+        self.shared_type()
+    }
+
+    /// The type that all inputs share.
+    pub(super) fn shared_type(&self) -> Result<DType> {
+        let dtype = self.input(0)?.dtype;
         for other in self.inputs.iter().flatten() {
             ensure!(
                 other.dtype == dtype,
@@ -81,6 +86,35 @@ impl Call<'_> {
             Some(Words::Float(_)) => Err(invalid!("input {index} must hold integers")),
             None => Ok(None),
         }
+    }
+
+    pub(super) fn constant_int(&self, index: usize) -> Result<Option<i64>> {
+        let values = self.constant_ints(index)?;
+        let is_single = values.as_ref().is_none_or(|values| values.len() == 1);
+        ensure!(is_single, "input {index} must be one whole number");
+        Ok(values.map(|values| values[0]))
+    }
+
+    pub(super) fn constant_shape(&self, index: usize) -> Result<Vec<usize>> {
+        let sizes = self.constant_ints(index)?.unwrap_or_default();
+        let shape: Result<Vec<usize>, _> = sizes.iter().map(|&size| size.try_into()).collect();
+        let shape = shape.map_err(|_| invalid!("input {index} has a negative size: {sizes:?}"))?;
+        self.checked_len(&shape)?;
+        Ok(shape)
+    }
+
+    /// An input's value, if it is a constant of one element.
+    pub(super) fn known_number(&self, index: usize) -> Option<f32> {
+        self.optional(index).filter(|value| value.len() == 1)?;
+        match self.constant(index).ok()?? {
+            Words::Float(values) => Some(values[0]),
+            Words::Int(values) => Some(values[0] as f32),
+        }
+    }
+
+    /// The element count of a shape that the op is about to make, if it is within the limits.
+    pub(super) fn checked_len(&self, shape: &[usize]) -> Result<usize> {
+        self.graph.checked_len(shape)
     }
 
     pub(super) fn attribute(&self, name: &str) -> Option<&Attribute> {
@@ -153,11 +187,15 @@ impl Call<'_> {
     }
 
     /// The axes given as the attribute `axes` or as the constant input `index`.
+    pub(super) fn named_axes(&self, index: usize) -> Result<Option<Vec<i64>>> {
+        let from_attribute = self.ints("axes")?.map(<[i64]>::to_vec);
+        Ok(self.constant_ints(index)?.or(from_attribute))
+    }
+
+    /// [`named_axes`](Self::named_axes) of a tensor of `rank`.
     pub(super) fn axes(&self, index: usize, rank: usize) -> Result<Option<Vec<usize>>> {
-        let given = self
-            .constant_ints(index)?
-            .or(self.ints("axes")?.map(<[i64]>::to_vec));
-        given.map(|axes| resolve_axes(&axes, rank)).transpose()
+        let named = self.named_axes(index)?;
+        named.map(|axes| resolve_axes(&axes, rank)).transpose()
     }
 }
 
@@ -180,6 +218,10 @@ pub(super) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
 }
 
 pub(super) fn resolve_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    ensure!(
+        rank <= MAX_RANK,
+        "a tensor has at most {MAX_RANK} axes, not {rank}"
+    );
     let mut resolved = Vec::new();
     for &axis in axes {
         let axis = resolve_axis(axis, rank)?;

@@ -5,7 +5,16 @@ use crate::error::{Result, invalid};
 use crate::program::{Context, Inputs, Kernel, Outputs, Program, Value, Word};
 use crate::tensor::{DType, Lane};
 
-pub(super) const OPERATORS: &[Operator] = &[Operator::new("Cast", 1..=1, &["to"], cast)];
+// `round_mode` and `saturate` concern only 8-bit floats, which are refused.
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::new("Cast", 1..=1, &["round_mode", "saturate", "to"], cast),
+    Operator::new(
+        "CastLike",
+        2..=2,
+        &["round_mode", "saturate"],
+        |program, call| Ok(vec![convert(program, call.input(0)?, call.input(1)?.dtype)]),
+    ),
+];
 
 fn cast(program: &mut Program, call: &Call) -> Lowered {
     let code = call

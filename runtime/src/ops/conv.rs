@@ -3,6 +3,7 @@
 //! Pixels near an edge see only part of the window. Each set of pixels that sees the same part is
 //! a product of its own, so no time goes into multiplying the padding.
 
+use super::stencil::depthwise;
 use super::window::{Slide, channels_last, output_shape};
 use super::{Call, Lowered, Operator};
 use crate::error::{Result, ensure};
@@ -11,7 +12,7 @@ use crate::kernels::elementwise::Add;
 use crate::kernels::product::{Matrices, Offsets, Part, Product};
 use crate::kernels::walk::strides_of;
 use crate::program::{BufferId, Program};
-use crate::tensor::{Lane, checked_len};
+use crate::tensor::Lane;
 use std::collections::BTreeMap;
 
 pub(super) const OPERATORS: &[Operator] = &[Operator::new(
@@ -50,24 +51,28 @@ fn conv(program: &mut Program, call: &Call) -> Lowered {
         "attribute `kernel_shape` differs from the weight's {kernel:?}"
     );
     let mut slides = Slide::of(call, &x.shape[2..], kernel)?;
-    let shape = output_shape(x.shape[0], &slides, features)?;
+    let shape = output_shape(call, x.shape[0], &slides, features)?;
 
     let mut image = program.arrange(x, &channels_last(rank));
-    if channels / groups < LEAST_CHANNELS_WITHOUT_PADDING {
-        image = pad(program, image, &mut slides)?;
-    }
     let filter = program.arrange(weight, &(2..rank).chain([1, 0]).collect::<Vec<_>>());
-    let shapes = Shapes {
-        image: program.shape(image),
-        filter: program.shape(filter),
-        result: shape,
+    let mut result = if groups > 1 && groups == channels {
+        depthwise(program, call, &slides, [image, filter], &shape)?
+    } else {
+        if channels / groups < LEAST_CHANNELS_WITHOUT_PADDING {
+            image = pad(program, call, image, &mut slides)?;
+        }
+        let shapes = Shapes {
+            image: program.shape(image),
+            filter: program.shape(filter),
+            result: shape,
+        };
+        let convolution = Convolution {
+            shapes,
+            slides,
+            groups,
+        };
+        convolution.emit(program, image, filter)
     };
-    let mut result = Convolution {
-        shapes,
-        slides,
-        groups,
-    }
-    .emit(program, image, filter);
     if let Some(bias) = call.optional(2) {
         ensure!(
             bias.shape == [features],
@@ -79,20 +84,20 @@ fn conv(program: &mut Program, call: &Call) -> Lowered {
 }
 
 /// Writes the padding out, and takes it off `slides`.
-fn pad(program: &mut Program, image: BufferId, slides: &mut [Slide]) -> Result<BufferId> {
+fn pad(
+    program: &mut Program,
+    call: &Call,
+    image: BufferId,
+    slides: &mut [Slide],
+) -> Result<BufferId> {
     let shape = program.shape(image);
     let (mut padded, mut corner) = (shape.clone(), vec![0; shape.len()]);
     for (axis, slide) in slides.iter_mut().enumerate() {
-        (corner[axis + 1], padded[axis + 1]) =
-            (slide.before, slide.before + slide.input + slide.after);
-        *slide = Slide {
-            input: padded[axis + 1],
-            before: 0,
-            after: 0,
-            ..*slide
-        };
+        corner[axis + 1] = slide.before;
+        *slide = slide.padded();
+        padded[axis + 1] = slide.input;
     }
-    checked_len(&padded)?;
+    call.checked_len(&padded)?;
     Ok(if padded == shape {
         image
     } else {

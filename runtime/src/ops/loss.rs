@@ -140,19 +140,29 @@ fn total(program: &mut Program, call: &Call, losses: &Value, counted: Option<Buf
         return Ok(vec![losses.clone()]);
     }
     let dense = program.dense(losses);
-    let (rows, mean) = (RealRows(program.row_len(dense)), reduction == "mean");
-    let inputs: Vec<BufferId> = [dense].into_iter().chain(counted).collect();
+    let result = emit_total(program, dense, reduction == "mean", counted);
+    Ok(vec![program.value(result, losses.dtype)])
+}
+
+pub(super) fn sum_of_real_rows(program: &mut Program, x: BufferId) -> BufferId {
+    emit_total(program, x, false, None)
+}
+
+fn emit_total(
+    program: &mut Program,
+    x: BufferId,
+    mean: bool,
+    counted: Option<BufferId>,
+) -> BufferId {
+    let kernel = Total {
+        rows: RealRows(program.row_len(x)),
+        mean,
+        has_counts: counted.is_some(),
+    };
+    let inputs: Vec<BufferId> = [x].into_iter().chain(counted).collect();
     let outputs = [(); 2].map(|()| program.add_buffer(Lane::Float, &[]));
-    program.push(
-        Total {
-            rows,
-            mean,
-            has_counts: counted.is_some(),
-        },
-        &inputs,
-        &outputs,
-    );
-    Ok(vec![program.value(outputs[0], losses.dtype)])
+    program.push(kernel, &inputs, &outputs);
+    outputs[0]
 }
 
 /// The elements for each row of a micro-batch, if the buffer runs over its rows.

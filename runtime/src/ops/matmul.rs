@@ -6,14 +6,14 @@ use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Add, Scale, broadcast_shape};
 use crate::kernels::product::{Matrices, Offsets, Part, Product};
 use crate::program::{BufferId, Program, Source, Value};
-use crate::tensor::{Lane, checked_len};
+use crate::tensor::Lane;
 use std::ops::Range;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Gemm", 2..=3, &["alpha", "beta", "transA", "transB"], gemm),
     Operator::new("MatMul", 2..=2, &[], |program, call| {
         call.float_type()?;
-        Ok(vec![matmul(program, call.input(0)?, call.input(1)?)?])
+        Ok(vec![matmul(program, call, call.input(0)?, call.input(1)?)?])
     }),
 ];
 
@@ -35,12 +35,18 @@ fn gemm(program: &mut Program, call: &Call) -> Lowered {
             program.map(Scale(factor), x.buffer)
         })
     };
-    let product = matmul(program, &operand(0, "transA")?, &operand(1, "transB")?)?;
+    let product = matmul(
+        program,
+        call,
+        &operand(0, "transA")?,
+        &operand(1, "transB")?,
+    )?;
     let product = scaled(program, &product, call.float("alpha", 1.0)?);
-    let Some(bias) = call.optional(2) else {
+    let beta = call.float("beta", 1.0)?;
+    let Some(bias) = call.optional(2).filter(|_| beta != 0.0) else {
         return Ok(vec![product]);
     };
-    let bias = scaled(program, bias, call.float("beta", 1.0)?);
+    let bias = scaled(program, bias, beta);
     let sum = combine(program, Add, &product, &bias)?;
     ensure!(
         sum.shape == product.shape,
@@ -51,7 +57,7 @@ fn gemm(program: &mut Program, call: &Call) -> Lowered {
 }
 
 /// `a × b` by NumPy's rules.
-pub(super) fn matmul(program: &mut Program, a: &Value, b: &Value) -> Result<Value> {
+fn matmul(program: &mut Program, call: &Call, a: &Value, b: &Value) -> Result<Value> {
     ensure!(
         a.rank() > 0 && b.rank() > 0,
         "a scalar has no matrix product"
@@ -70,17 +76,17 @@ pub(super) fn matmul(program: &mut Program, a: &Value, b: &Value) -> Result<Valu
     );
     let batch = broadcast_shape(a_batch, b_batch)?;
     let shape = [&batch[..], &[rows, columns]].concat();
-    checked_len(&shape)?;
+    call.checked_len(&shape)?;
 
     // With one right matrix, the left's batches are simply more rows.
     let batch_axes = if b_batch.is_empty() { 0 } else { batch.len() };
-    let (left, a_layout) = operand(program, &left, &batch, batch_axes)?;
+    let (left, a_layout) = operand(program, call, &left, &batch, batch_axes)?;
     let right = match program.buffer(right.buffer).source {
         // This stores the variable in the order that packs fastest.
         Source::Variable { .. } => program.reshaped(&right, &right.shape),
         _ => right,
     };
-    let (right, b_layout) = operand(program, &right, &batch[..batch_axes], batch_axes)?;
+    let (right, b_layout) = operand(program, call, &right, &batch[..batch_axes], batch_axes)?;
     let output = program.add_buffer(Lane::Float, &shape);
     let result = program.value(output, a.dtype);
     let part = Part {
@@ -103,6 +109,7 @@ pub(super) fn matmul(program: &mut Program, a: &Value, b: &Value) -> Result<Valu
 /// `x` with the leading axes `batch`, in a layout that its gradient can be written in.
 fn operand(
     program: &mut Program,
+    call: &Call,
     x: &Value,
     batch: &[usize],
     batch_axes: usize,
@@ -114,7 +121,7 @@ fn operand(
             return Ok((x.buffer, in_place));
         }
     }
-    checked_len(&shape)?;
+    call.checked_len(&shape)?;
     let dense = program.dense(x);
     let full = program.expand(dense, &shape);
     Ok((full, layout(&program.value(full, x.dtype), batch_axes)))

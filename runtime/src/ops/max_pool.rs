@@ -1,18 +1,18 @@
 //! Max pooling, channels last.
 
-use super::window::{Slide, Windows, channels_last, output_shape};
+use super::cast::convert;
+use super::window::{Windows, channels_last, output_shape, pool_slides};
 use super::{Call, Lowered, Operator};
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Map, Relu};
 use crate::kernels::isa::vectorized;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
-use crate::tensor::Lane;
+use crate::tensor::{DType, Lane};
 use std::sync::Arc;
 
 pub(super) const OPERATORS: &[Operator] = &[Operator::new(
     "MaxPool",
     1..=1,
-    // `storage_order` concerns only the output of indices, which is refused.
     &[
         "auto_pad",
         "ceil_mode",
@@ -29,30 +29,30 @@ pub(super) const OPERATORS: &[Operator] = &[Operator::new(
 const STRIP: usize = 16;
 
 fn max_pool(program: &mut Program, call: &Call) -> Lowered {
-    let x = call.float_input(0)?;
-    ensure!(x.rank() >= 3, "it needs an image of [batch, channels, …]");
+    let given = call.input(0)?;
+    let x = &convert(program, given, DType::F32);
     ensure!(
-        call.attribute("kernel_shape").is_some(),
-        "attribute `kernel_shape` is missing"
+        given.dtype.is_float() || given.dtype == DType::U8,
+        "input 0 must hold floats or u8, not {}",
+        given.dtype
     );
-    let slides = Slide::of(
-        call,
-        &x.shape[2..],
-        &call.counts("kernel_shape", x.rank() - 2, 1)?,
-    )?;
-    let (order, shape) = (
-        channels_last(x.rank()),
-        output_shape(x.shape[0], &slides, x.shape[1])?,
-    );
+    let (slides, order) = (pool_slides(call, x)?, channels_last(x.rank()));
+    let shape = output_shape(call, x.shape[0], &slides, x.shape[1])?;
     let pool = MaxPool {
-        windows: Arc::new(Windows::new(&slides)?),
+        windows: Arc::new(Windows::new(call, &slides)?),
         channels: x.shape[1],
+    };
+    let indices = Indices {
+        pool: pool.clone(),
+        reversed_axes: call
+            .flag("storage_order", false)?
+            .then(|| x.shape[2..].to_vec()),
     };
 
     // A ReLU gives the same values and gradients after the pool, on far fewer elements.
     let relu = program
         .producer(x.buffer)
-        .filter(|step| step.kernel_as::<Map<Relu>>().is_some());
+        .filter(|step| step.kernel_as::<Map<Relu>>().is_some() && call.output_count == 1);
     let before_relu = relu.map(|step| step.inputs[0]);
     let image = program.arrange(&x.with_buffer(before_relu.unwrap_or(x.buffer)), &order);
     let [mut pooled, winners] = [(); 2].map(|()| program.add_buffer(Lane::Float, &shape));
@@ -60,7 +60,12 @@ fn max_pool(program: &mut Program, call: &Call) -> Lowered {
     if before_relu.is_some() {
         pooled = program.map(Relu, pooled);
     }
-    Ok(vec![program.value_in(pooled, x.dtype, &order)])
+    let indices = program.emit(indices, &[winners], Lane::Int, &shape);
+    let pooled = program.value_in(pooled, x.dtype, &order);
+    Ok(vec![
+        convert(program, &pooled, given.dtype),
+        program.value_in(indices, DType::I64, &order),
+    ])
 }
 
 /// Writes each maximum, and which pixel of its window was the first to hold it.
@@ -161,6 +166,39 @@ impl Kernel for MaxPool {
             Lane::Float,
             &shape,
         ))])
+    }
+}
+
+/// Writes where each maximum lies in the whole input, channels first; -1 if the window is empty.
+struct Indices {
+    pool: MaxPool,
+    /// The image's shape, if its pixels are counted with the first axis fastest.
+    reversed_axes: Option<Vec<usize>>,
+}
+
+impl Kernel for Indices {
+    fn run(&self, _: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        let MaxPool { windows, channels } = &self.pool;
+        let winners = inputs.get::<f32>(0).iter().enumerate();
+        for (index, (at, &winner)) in outputs.take::<i64>().iter_mut().zip(winners) {
+            let (window, channel) = (at / channels, at % channels);
+            let plane = window / windows.len() * channels + channel;
+            let pixel = windows.get(window % windows.len()).get(winner as usize);
+            *index = pixel.map_or(-1, |&pixel| {
+                (plane * windows.input_pixels + self.number(pixel as usize)) as i64
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Indices {
+    fn number(&self, pixel: usize) -> usize {
+        let Some(sizes) = &self.reversed_axes else {
+            return pixel;
+        };
+        let digit = |(number, rest), size: &usize| (number * size + rest % size, rest / size);
+        sizes.iter().rev().fold((0, pixel), digit).0
     }
 }
 

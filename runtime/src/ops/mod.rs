@@ -13,34 +13,59 @@ use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, Node};
 use crate::kernels::elementwise::RoundHalf;
 use crate::program::{Program, Value};
-use crate::tensor::{DType, checked_len};
+use crate::tensor::DType;
 use std::ops::RangeInclusive;
 
 mod activation;
 mod arithmetic;
+mod batch_norm;
 mod cast;
 mod conv;
+mod dropout;
+mod gather;
+mod generate;
+mod layer_norm;
+mod likelihood;
+mod logic;
 mod loss;
 mod matmul;
 mod max_pool;
+mod pad;
 mod reduce;
 mod roi_align;
+mod scan;
 mod shape;
+mod slice;
 mod softmax;
+mod stencil;
 
 const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     arithmetic::OPERATORS,
+    batch_norm::OPERATORS,
     cast::OPERATORS,
     conv::OPERATORS,
+    dropout::OPERATORS,
+    gather::OPERATORS,
+    generate::OPERATORS,
+    layer_norm::OPERATORS,
+    likelihood::OPERATORS,
+    logic::OPERATORS,
     loss::OPERATORS,
     matmul::OPERATORS,
     max_pool::OPERATORS,
+    pad::OPERATORS,
     reduce::OPERATORS,
     roi_align::OPERATORS,
+    scan::OPERATORS,
     shape::OPERATORS,
+    slice::OPERATORS,
     softmax::OPERATORS,
+    stencil::OPERATORS,
 ];
+
+/// The most inputs of an op that takes any number.
+const MANY: usize = usize::MAX;
 
 /// The values of an op's outputs.
 pub(crate) type Lowered = Result<Vec<Value>>;
@@ -122,7 +147,7 @@ pub(crate) fn lower(
     );
     outputs.truncate(output_count);
     for output in &mut outputs {
-        checked_len(&output.shape)?;
+        graph.checked_len(&output.shape)?;
         // Kernels compute in f32, and an f16 result is rounded once, as it leaves its op.
         let passed_on = |input: &Value| input.buffer == output.buffer && input.dtype == DType::F16;
         if output.dtype == DType::F16 && !inputs.iter().flatten().any(passed_on) {

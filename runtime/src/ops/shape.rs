@@ -12,7 +12,9 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(vec![call.input(0)?.clone()])
     }),
     Operator::new("Reshape", 2..=2, &["allowzero"], reshape),
+    Operator::new("Squeeze", 1..=2, &["axes"], squeeze),
     Operator::new("Transpose", 1..=1, &["perm"], transpose),
+    Operator::new("Unsqueeze", 1..=2, &["axes"], unsqueeze),
 ];
 
 fn flatten(program: &mut Program, call: &Call) -> Lowered {
@@ -51,6 +53,31 @@ fn reshape(program: &mut Program, call: &Call) -> Lowered {
     if open.len() > 1 || checked_len(&shape)? != x.len() {
         return Err(misfit());
     }
+    Ok(vec![program.reshaped(x, &shape)])
+}
+
+fn squeeze(program: &mut Program, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let units: Vec<usize> = (0..x.rank()).filter(|&axis| x.shape[axis] == 1).collect();
+    let axes = call.axes(1, x.rank())?.unwrap_or_else(|| units.clone());
+    ensure!(
+        axes.iter().all(|axis| units.contains(axis)),
+        "the axes {axes:?} must have length 1"
+    );
+    let kept = (0..x.rank()).filter(|axis| !axes.contains(axis));
+    let shape: Vec<usize> = kept.map(|axis| x.shape[axis]).collect();
+    Ok(vec![program.reshaped(x, &shape)])
+}
+
+fn unsqueeze(program: &mut Program, call: &Call) -> Lowered {
+    let x = call.input(0)?;
+    let axes = call
+        .named_axes(1)?
+        .ok_or_else(|| invalid!("its axes are missing"))?;
+    let mut axes = resolve_axes(&axes, x.rank() + axes.len())?;
+    axes.sort_unstable();
+    let mut shape = x.shape.clone();
+    axes.into_iter().for_each(|axis| shape.insert(axis, 1));
     Ok(vec![program.reshaped(x, &shape)])
 }
 

@@ -66,13 +66,17 @@ impl Softmax {
         for (y, x) in output.iter_mut().zip(input) {
             *y = math::exp(x - largest);
         }
-        let total = sum(output);
         if self.logarithm {
-            let shift = math::log(total);
+            // The largest term, which is 1, stays out of the sum: it would swallow a small rest.
+            if let Some(top) = input.iter().position(|&x| x == largest) {
+                output[top] -= 1.0;
+            }
+            let shift = math::log_one_plus(sum(output));
             for (y, x) in output.iter_mut().zip(input) {
                 *y = x - largest - shift;
             }
         } else {
+            let total = sum(output);
             for y in output {
                 *y /= total;
             }

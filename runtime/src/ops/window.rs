@@ -2,6 +2,7 @@
 
 use super::Call;
 use crate::error::{Result, ensure};
+use crate::program::Value;
 use std::ops::Range;
 
 /// The order of axes that puts the channels of `[batch, channels, …]` last.
@@ -74,6 +75,16 @@ impl Slide {
         (0..axes).map(slide).collect()
     }
 
+    /// The same windows on an image that includes the padding.
+    pub(super) fn padded(&self) -> Self {
+        Self {
+            input: self.before + self.input + self.after,
+            before: 0,
+            after: 0,
+            ..*self
+        }
+    }
+
     /// The input position that `tap` of the window at `output` reads, unless it is padding.
     pub(super) fn source(&self, output: usize, tap: usize) -> Option<usize> {
         (output * self.stride + tap * self.dilation)
@@ -99,15 +110,65 @@ impl Slide {
     }
 }
 
+/// The slides of a pooling op over the image `x`.
+pub(super) fn pool_slides(call: &Call, x: &Value) -> Result<Vec<Slide>> {
+    ensure!(x.rank() >= 3, "it needs an image of [batch, channels, …]");
+    ensure!(
+        call.attribute("kernel_shape").is_some(),
+        "attribute `kernel_shape` is missing"
+    );
+    Slide::of(
+        call,
+        &x.shape[2..],
+        &call.counts("kernel_shape", x.rank() - 2, 1)?,
+    )
+}
+
 /// `[batch, the outputs of each slide…, channels]`.
-pub(super) fn output_shape(batch: usize, slides: &[Slide], channels: usize) -> Result<Vec<usize>> {
+pub(super) fn output_shape(
+    call: &Call,
+    batch: usize,
+    slides: &[Slide],
+    channels: usize,
+) -> Result<Vec<usize>> {
     let shape: Vec<usize> = [batch]
         .into_iter()
         .chain(slides.iter().map(|slide| slide.output))
         .chain([channels])
         .collect();
-    crate::tensor::checked_len(&shape)?;
+    call.checked_len(&shape)?;
     Ok(shape)
+}
+
+/// Each window, pixel and tap at which a window meets one image, in the order of windows and taps.
+pub(super) fn reads(call: &Call, slides: &[Slide]) -> Result<Vec<[u32; 3]>> {
+    let most = slides
+        .iter()
+        .map(|slide| slide.output * slide.kernel.min(slide.input));
+    call.checked_len(&most.collect::<Vec<_>>())
+        .map_err(|error| error.within("its windows are too many"))?;
+    let mut reads = vec![[0u32; 3]];
+    for slide in slides {
+        let sizes = [slide.output, slide.input, slide.kernel].map(|size| size as u32);
+        let mut finer = Vec::new();
+        for window in reads.chunk_by(|a, b| a[0] == b[0]) {
+            for output in 0..slide.output {
+                for outer in window {
+                    finer.extend(slide.taps(output).filter_map(|tap| {
+                        let inner = [output, slide.source(output, tap)?, tap];
+                        // Only a pool's window can have so many taps, and it ignores them.
+                        Some([0, 1, 2].map(|it| {
+                            outer[it]
+                                .wrapping_mul(sizes[it])
+                                .wrapping_add(inner[it] as u32)
+                        }))
+                    }));
+                }
+            }
+        }
+        reads = finer;
+    }
+    Ok(reads)
 }
 
 /// The input pixels under each window of one image.
@@ -119,38 +180,15 @@ pub(super) struct Windows {
 }
 
 impl Windows {
-    pub(super) fn new(slides: &[Slide]) -> Result<Self> {
-        let reads: Vec<usize> = slides
-            .iter()
-            .map(|slide| slide.output * slide.kernel.min(slide.input))
-            .collect();
-        crate::tensor::checked_len(&reads)
-            .map_err(|error| error.within("its windows are too many"))?;
-        let mut windows = Self {
-            starts: vec![0, 1],
-            pixels: vec![0],
-            input_pixels: 1,
-        };
-        for slide in slides {
-            let (mut starts, mut pixels) = (vec![0], Vec::new());
-            for outer in 0..windows.len() {
-                for output in 0..slide.output {
-                    for &line in windows.get(outer) {
-                        let sources = slide
-                            .taps(output)
-                            .filter_map(|tap| slide.source(output, tap));
-                        pixels.extend(sources.map(|at| line * slide.input as u32 + at as u32));
-                    }
-                    starts.push(pixels.len());
-                }
-            }
-            windows = Self {
-                starts,
-                pixels,
-                input_pixels: windows.input_pixels * slide.input,
-            };
-        }
-        Ok(windows)
+    pub(super) fn new(call: &Call, slides: &[Slide]) -> Result<Self> {
+        let reads = reads(call, slides)?;
+        let count: usize = slides.iter().map(|slide| slide.output).product();
+        let start = |window| reads.partition_point(|read| (read[0] as usize) < window);
+        Ok(Self {
+            starts: (0..=count).map(start).collect(),
+            pixels: reads.iter().map(|read| read[1]).collect(),
+            input_pixels: slides.iter().map(|slide| slide.input).product(),
+        })
     }
 
     pub(super) fn len(&self) -> usize {

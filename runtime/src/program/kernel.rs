@@ -80,7 +80,6 @@ pub(crate) struct Context<'a> {
     pub(crate) rows: usize,
     pub(crate) loss_scale: f32,
     /// With a purpose, these name a random stream: seed, step, accumulation index, replica.
-    #[allow(dead_code)]
     pub(crate) coordinates: [u64; 4],
 }
 

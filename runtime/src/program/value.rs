@@ -29,6 +29,11 @@ impl Value {
         self.shape.iter().product()
     }
 
+    /// Which of the buffer's axes is the tensor's `axis`.
+    pub(crate) fn buffer_axis(&self, axis: usize) -> usize {
+        inverse(&self.order)[axis]
+    }
+
     /// Another buffer, read the way this one is.
     pub(crate) fn with_buffer(&self, buffer: BufferId) -> Self {
         Self {

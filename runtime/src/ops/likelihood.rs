@@ -1,0 +1,90 @@
+//! ONNX's own classification losses: the classes are on the second axis, and may have weights.
+
+use super::activation::Neg;
+use super::gather::{gather_elements, take};
+use super::loss::sum_of_real_rows;
+use super::softmax::softmax;
+use super::{Call, Operator};
+use crate::error::{Result, ensure};
+use crate::kernels::elementwise::{Mul, pair};
+use crate::program::{Program, Value};
+
+const ATTRIBUTES: &[&str] = &["ignore_index", "reduction"];
+
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::new(
+        "NegativeLogLikelihoodLoss",
+        2..=3,
+        ATTRIBUTES,
+        |program, call| Ok(vec![likelihood_loss(program, call, call.float_input(0)?)?]),
+    ),
+    Operator::new(
+        "SoftmaxCrossEntropyLoss",
+        2..=3,
+        ATTRIBUTES,
+        |program, call| {
+            let logarithms = softmax(program, call.float_input(0)?, 1, true)?;
+            Ok(vec![
+                likelihood_loss(program, call, &logarithms)?,
+                logarithms,
+            ])
+        },
+    ),
+];
+
+fn likelihood_loss(program: &mut Program, call: &Call, logarithms: &Value) -> Result<Value> {
+    let (labels, mut shape) = (call.int_input(1)?, logarithms.shape.clone());
+    ensure!(
+        shape.len() >= 2 && labels.shape == [&shape[..1], &shape[2..]].concat(),
+        "it needs scores of [batch, classes, …] and labels of [batch, …]"
+    );
+    let classes = std::mem::replace(&mut shape[1], 1);
+    let given = program.reshaped(labels, &shape);
+    let counts = match call.optional_int("ignore_index")? {
+        Some(ignored) => {
+            let ignored = program.integer(ignored);
+            program.zip_to_integers(|a: i64, b| (a != b).into(), given.buffer, ignored)
+        }
+        None => program.integer(1),
+    };
+    let (first_class, zero) = (program.integer(0), program.scalar(0.0));
+    let valid = given.with_buffer(program.select(counts, given.buffer, first_class));
+
+    let class_weights = match call.optional(2) {
+        Some(weights) => {
+            let fits = weights.shape == [classes] && weights.dtype == logarithms.dtype;
+            ensure!(
+                fits,
+                "it needs one weight for each of the {classes} classes"
+            );
+            weights.buffer
+        }
+        None => {
+            let one = program.scalar(1.0);
+            program.expand(one, &[classes])
+        }
+    };
+    let weights = take(program, class_weights, 0, valid.buffer);
+    let picked = gather_elements(program, logarithms, 1, &valid)?;
+    let weighted = program.zip(Mul, picked.buffer, weights);
+    let losses = program.map(Neg, weighted);
+    let [losses, weights] = [losses, weights].map(|each| program.select(counts, each, zero));
+    let result = match call.choice("reduction", &["mean", "sum", "none"])? {
+        "none" => program.reshape(losses, &labels.shape),
+        "sum" => sum_of_real_rows(program, losses),
+        _ => {
+            let [total, weight] = [losses, weights].map(|each| sum_of_real_rows(program, each));
+            program.zip(Share, total, weight)
+        }
+    };
+    Ok(program.value(result, logarithms.dtype))
+}
+
+pair! {
+    // A micro-batch that is all padding must not bring a NaN into the gradients.
+    Share, |total, weight| if weight == 0.0 { 0.0 } else { total / weight }, |program, flow| {
+        let of_total = program.zip(Share, flow.gradient(), flow.inputs[1]);
+        let scaled = program.zip(Mul, of_total, flow.outputs[0]);
+        [of_total, program.map(Neg, scaled)]
+    }
+}

@@ -1,0 +1,139 @@
+//! Batch norm and dropout, which do one thing in training and another in inference.
+
+use crate::support::{assert_close, random};
+use poprun_runtime::ndarray::{ArrayD, Axis, Slice, arr0, concatenate};
+use poprun_runtime::*;
+
+const CHANNELS: usize = 35;
+
+/// A batch norm over `[rows, CHANNELS, 3]`: the graph, its input, its output and a loss.
+fn batch_norm(rows: usize) -> Result<(Graph, [TensorId; 3])> {
+    let mut builder = Builder::new();
+    let x = builder.input("x", DType::F32, &[rows, CHANNELS, 3])?;
+    let gain = builder.variable("gain", random(&[3], 5) + 2.0)?;
+    let mut inputs = vec![builder.mul(x, gain)?];
+    for (name, seed) in ["scale", "bias", "mean", "variance"].into_iter().zip(1..) {
+        inputs.push(builder.variable(name, random(&[CHANNELS], seed) + 2.0)?);
+    }
+    let y = builder.op(
+        "BatchNormalization",
+        &inputs,
+        Attributes::new().with("momentum", 0.75),
+    )?;
+    let bent = builder.op("Tanh", &[y], Attributes::new())?;
+    let loss = builder.identity_loss(bent, Reduction::Mean)?;
+    Ok((builder.finish(), [x, y, loss]))
+}
+
+/// The weights after one step in which each replica has these real rows.
+fn step(x: &ArrayD<f32>, rows: &[usize]) -> Result<NamedTensors> {
+    let (graph, [input, _, loss]) = batch_norm(x.shape()[x.ndim() - 3])?;
+    let options = SessionOptions::default().reduction(GradientReduction::Mean);
+    let (flow, link) = (DataFlow::new(1), Local::new(rows.len()));
+    let mut session = TrainingSession::new(&graph, loss, Sgd::new(1.0), flow, options, link)?;
+    session.set_input(input, x.clone())?;
+    session.set_rows(rows)?;
+    session.run()?;
+    session.weights()
+}
+
+#[test]
+fn padding_rows_change_neither_statistics_nor_gradients() -> Result<()> {
+    let real = random(&[3, CHANNELS, 3], 7);
+    let padded = concatenate![Axis(0), real, random(&[2, CHANNELS, 3], 8) * 50.0];
+    let (got, want) = (step(&padded, &[3])?, step(&real, &[3])?);
+    for (name, value) in &want {
+        assert_close(&got[name].to_f32(), &value.to_f32(), 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn running_statistics_weigh_each_replica_by_its_rows() -> Result<()> {
+    let (x, rows) = (random(&[3, 4, CHANNELS, 3], 7), [4, 2, 0]);
+    let weights = step(&x, &rows)?;
+    let scaled = &x * &(random(&[3], 5) + 2.0);
+    let [mut mean, mut variance] = [3, 4].map(|seed| (random(&[CHANNELS], seed) + 2.0) * 0.75);
+    for (batch, real) in scaled.outer_iter().zip(rows).take(2) {
+        let batch = batch.slice_axis(Axis(0), Slice::from(..real));
+        for (channel, values) in batch.axis_iter(Axis(1)).enumerate() {
+            let share = 0.25 * real as f32 / 6.0;
+            mean[channel] += share * values.mean().unwrap();
+            variance[channel] += share * values.var(0.0);
+        }
+    }
+    assert_close(&weights["mean"].to_f32(), &mean, 1e-5);
+    assert_close(&weights["variance"].to_f32(), &variance, 1e-5);
+    Ok(())
+}
+
+#[test]
+fn inference_uses_the_running_statistics() -> Result<()> {
+    let ((graph, [input, y, _]), x) = (batch_norm(2)?, random(&[2, CHANNELS, 3], 7));
+    let flow = DataFlow::new(1).anchor(y, AnchorKind::All);
+    let mut session =
+        InferenceSession::new(&graph, flow, SessionOptions::default(), Local::new(1))?;
+    session.set_input(input, x.clone())?;
+    session.run()?;
+    let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|seed| random(&[CHANNELS, 1], seed) + 2.0);
+    let centred = x * (random(&[3], 5) + 2.0) - mean;
+    let want = centred / (variance + 1e-5).sqrt() * scale + bias;
+    assert_close(&session.anchor(y)?.to_f32(), &want, 1e-5);
+    Ok(())
+}
+
+/// What two dropouts make of ones: for each of two steps, both nodes' results on two replicas.
+fn dropped(options: SessionOptions) -> Result<Vec<Vec<f32>>> {
+    let mut builder = Builder::new();
+    let ones = builder.variable("ones", ArrayD::<f32>::ones(vec![20_000]))?;
+    let ratio = builder.constant("ratio", arr0(0.2f32))?;
+    let first = builder.op("Dropout", &[ones, ratio], Attributes::new())?;
+    let second = builder.op("Dropout", &[ones, ratio], Attributes::new())?;
+    let loss = builder.identity_loss(first, Reduction::Sum)?;
+    let flow = DataFlow::new(1)
+        .anchor(first, AnchorKind::All)
+        .anchor(second, AnchorKind::All);
+    let graph = builder.finish();
+
+    let mut scoring = InferenceSession::new(&graph, flow.clone(), options.clone(), Local::new(1))?;
+    scoring.run()?;
+    assert!(
+        scoring
+            .anchor_slice::<f32>(first)?
+            .iter()
+            .all(|&y| y == 1.0)
+    );
+
+    let mut session =
+        TrainingSession::new(&graph, loss, Sgd::new(0.0), flow, options, Local::new(2))?;
+    let mut results = Vec::new();
+    for _ in 0..2 {
+        session.run()?;
+        for node in [first, second] {
+            results.extend(
+                session
+                    .anchor_slice(node)?
+                    .chunks(20_000)
+                    .map(<[f32]>::to_vec),
+            );
+        }
+    }
+    Ok(results)
+}
+
+#[test]
+fn dropout_masks_are_independent_and_follow_the_seed() -> Result<()> {
+    let mut masks = dropped(SessionOptions::default().seed(1))?;
+    assert!(masks == dropped(SessionOptions::default().seed(1).threads(3))?);
+    masks.extend(dropped(SessionOptions::default().seed(2))?);
+    for (index, mask) in masks.iter().enumerate() {
+        assert!(mask.iter().all(|&y| y == 0.0 || y == 1.25));
+        // Five standard deviations around a fifth, and around a fifth of a fifth.
+        assert!(mask.iter().filter(|&&y| y == 0.0).count().abs_diff(4000) < 283);
+        for other in &masks[..index] {
+            let shared = mask.iter().zip(other).filter(|&(a, b)| a + b == 0.0);
+            assert!(shared.count().abs_diff(800) < 139);
+        }
+    }
+    Ok(())
+}
