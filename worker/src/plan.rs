@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use popdist::Topology;
-use poprun_runtime::{GradientReduction, Plan, SessionOptions};
+use poprun_runtime::{GradientReduction, Graph, Plan, SessionOptions};
 use serde::Serialize;
 
 use crate::console::Console;
-use crate::data::DataOptions;
+use crate::data::{DataOptions, Target};
 use crate::options::{OutputOptions, SplitOptions, positive_count};
-use crate::train::model::Source;
+use crate::train::model::{Source, output_width};
 use crate::train::objective::ObjectiveOptions;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -93,20 +93,34 @@ pub fn run(options: &Options, topology: &Topology, console: Console) -> Result<(
 }
 
 fn make(options: &Options, session: &SessionOptions) -> Result<Plan> {
-    let source = Source::open(&options.model)?;
-    let data = options.data.load_splits(&source.needs())?.train;
-    let model = source.fit(&data, options.batch_size, 0, false)?;
+    let (graph, target) = graph(options)?;
     if !options.training {
-        return Ok(Plan::inference(&model.inference, session)?);
+        return Ok(Plan::inference(&graph, session)?);
     }
-    let objective = options.objective.objective(
-        &model.training,
-        data.target().context("the data has no labels")?,
-    )?;
+    let objective = options.objective.objective(&graph, target)?;
     Ok(Plan::training(
         &objective.graph,
         objective.loss,
         &objective.optimizer,
         session,
     )?)
+}
+
+/// With no `--data`, a model file is planned as it is, and a built-in model for the digits.
+fn graph(options: &Options) -> Result<(Graph, Target)> {
+    let source = Source::open(&options.model)?;
+    if let (Source::File { file, .. }, None) = (&source, &options.data.data) {
+        let shapes = file
+            .sample_shapes()
+            .context("the model leaves the size of its input open: give --data")?;
+        let graph = file.graph(options.batch_size, &shapes)?;
+        let target = Target::Values(output_width(&graph)?);
+        return Ok((graph, target));
+    }
+    let data = options.data.load_splits(&source.needs())?.train;
+    let target = data.target().context("the data has no labels")?;
+    Ok((
+        source.fit(&data, options.batch_size, 0, false)?.graph,
+        target,
+    ))
 }

@@ -12,12 +12,14 @@ mod progress;
 mod rewrite;
 mod schedule;
 mod timing;
+mod trace;
 mod trainer;
 
 use anyhow::{Context, Result, ensure};
 use popdist::shard::Batching;
 use poprun_runtime::{DataFlow, GradientReduction, TrainingSession};
 
+use crate::JobLink;
 use crate::data::Splits;
 use crate::instance::Instance;
 use crate::recovery::{Checkpoint, Recovery};
@@ -33,6 +35,7 @@ use timing::Timing;
 use trainer::Trainer;
 
 pub fn run(options: &Options, instance: &Instance) -> Result<()> {
+    options.check_output_spares_model()?;
     let source = Source::open(&options.model)?;
     let data = options.data.load_splits(&source.needs())?;
     let model = source.fit(
@@ -95,7 +98,7 @@ fn prepare<'a>(
     );
     let communicator = &instance.communicator;
     let target = data.train.target().context("the data has no labels")?;
-    let objective = options.objective.objective(&model.training, target)?;
+    let objective = options.objective.objective(&model.graph, target)?;
     let batching = Batching {
         batch_size: options.batch_size,
         accumulation: options.gradient_accumulation,
@@ -114,7 +117,6 @@ fn prepare<'a>(
         .steps_per_epoch()
         .saturating_mul(options.epochs as u64);
 
-    let timing = Timing::default();
     let session_options = options
         .split
         .apply(instance.session_options())
@@ -122,23 +124,21 @@ fn prepare<'a>(
         .stochastic_rounding(options.stochastic_rounding)
         .reduction(GradientReduction::Mean);
     let flow = DataFlow::new(1).accumulation(batching.accumulation);
-    let link = timing.link(communicator);
-    let session = timing.skip_link(|| {
-        TrainingSession::new(
-            &objective.graph,
-            objective.loss,
-            objective.optimizer,
-            flow,
-            session_options,
-            link,
-        )
-    })?;
+    let link = JobLink::new(communicator);
+    let session = TrainingSession::new(
+        &objective.graph,
+        objective.loss,
+        objective.optimizer,
+        flow,
+        session_options,
+        link,
+    )?;
     // Scoring has no micro-batches to pipeline, so it runs as one stage on all the threads.
     let unsplit = instance.session_options().ipus_per_replica(1);
     let scorer = data
         .test
         .as_ref()
-        .map(|test| Scorer::new(&model.inference, test, unsplit, communicator));
+        .map(|test| Scorer::new(&model.graph, test, unsplit, communicator));
     Ok(Trainer {
         instance,
         session,
@@ -153,7 +153,8 @@ fn prepare<'a>(
         last_step: total_steps.min(options.max_steps.unwrap_or(u64::MAX)),
         keep_best: options.saving.keep_best,
         history: History::default(),
-        timing,
+        timing: Timing::default(),
+        trace: options.trace.clone(),
     })
 }
 

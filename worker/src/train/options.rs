@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use super::objective::ObjectiveOptions;
 use super::schedule::Decay;
 use crate::data::DataOptions;
+use crate::models::BuiltIn;
 use crate::options::{OutputOptions, SplitOptions, positive_count, word};
 use crate::recovery::{Existing, RecoveryOptions};
 use crate::run_folder::{self, metrics, tensorboard};
@@ -16,7 +17,7 @@ const STEP_SAMPLES_MAX: usize = 1 << 20;
 #[derive(Clone, Debug, clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Options {
-    /// mlp, cnn, or a run folder or model file to fine-tune
+    /// mlp, cnn, or a run folder or model file to fine-tune; --task decides between cross-entropy and MSE
     #[arg(long, default_value = "mlp")]
     pub model: PathBuf,
     /// Passes over the training split
@@ -40,6 +41,9 @@ pub struct Options {
     /// Give the model a fresh last layer, even if its own has the right size
     #[arg(long)]
     pub new_head: bool,
+    /// Write a Chrome trace of five steps of every instance, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
     #[command(flatten)]
     pub format: OutputOptions,
     #[command(flatten)]
@@ -94,6 +98,24 @@ impl Options {
             ));
         }
         self.objective.validate()
+    }
+
+    /// A restart reads the model again, so the run must not write over it.
+    pub fn check_output_spares_model(&self) -> anyhow::Result<()> {
+        let output = self
+            .saving
+            .output
+            .as_ref()
+            .and_then(|path| path.canonicalize().ok());
+        let is_built_in = self.model.to_str().and_then(BuiltIn::named).is_some();
+        if let (Some(output), Ok(model), false) = (output, self.model.canonicalize(), is_built_in) {
+            anyhow::ensure!(
+                model != output && model != output.join(run_folder::ONNX),
+                "the run would replace the model {}: choose another --output, or extend a run by repeating its command with --resume",
+                self.model.display()
+            );
+        }
+        Ok(())
     }
 
     /// Checkpoints store these names and values, so neither may change in a later release.

@@ -13,7 +13,7 @@ use crate::console::Console;
 use crate::metrics::Metrics;
 use crate::recovery::Folder;
 use crate::run_folder::metrics::Start;
-use crate::run_folder::{self, RESULT, WEIGHTS};
+use crate::run_folder::{self, ONNX, RESULT, WEIGHTS};
 use crate::tensor_file::{self, Metadata};
 
 #[derive(Serialize)]
@@ -70,7 +70,8 @@ impl Outcome {
         })
     }
 
-    pub fn publish(&self, folder: &Folder, _model: &Model, weights: &NamedTensors) -> Result<()> {
+    pub fn publish(&self, folder: &Folder, model: &Model, weights: &NamedTensors) -> Result<()> {
+        folder.publish_bytes(ONNX, &model.to_onnx(weights)?)?;
         run_folder::publish_weights(folder, WEIGHTS, weights)?;
         let classes = self
             .metrics

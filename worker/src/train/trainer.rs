@@ -1,5 +1,6 @@
 //! The training loop. A step allocates nothing, unless it ends an epoch or saves a checkpoint.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,6 +11,7 @@ use super::history::History;
 use super::progress::{Progress, Status};
 use super::schedule::Schedule;
 use super::timing::Timing;
+use super::trace::Trace;
 use crate::instance::Instance;
 use crate::metrics::Metrics;
 use crate::recovery::{Checkpoint, Recovery};
@@ -29,6 +31,7 @@ pub struct Trainer<'a> {
     pub keep_best: bool,
     pub history: History,
     pub timing: Timing,
+    pub trace: Option<PathBuf>,
 }
 
 /// What the steps of this start of the job came to.
@@ -56,8 +59,12 @@ impl Trainer<'_> {
             .transpose()?;
         let mut progress = Progress::new(self.instance.console, first_step);
         let mut totals = Totals::default();
+        let mut trace = self
+            .trace
+            .take()
+            .map(|path| Trace::new(path, first_step, self.last_step));
         for step in first_step + 1..=self.last_step {
-            let mut record = self.step(step)?;
+            let mut record = self.traced_step(step, trace.as_mut())?;
             record.start = (step == first_step + 1).then_some(start);
             totals.samples += record.samples;
             totals.time += Duration::from_secs_f64(record.seconds);
@@ -74,9 +81,24 @@ impl Trainer<'_> {
         log.as_mut().map(MetricsLog::flush).transpose()?;
         if first_step == self.last_step {
             totals.metrics = self.score()?;
+            if trace.is_some() {
+                self.instance
+                    .console
+                    .warn("no step was left to take, so no trace was written");
+            }
         }
         recovery.finish(self.checkpoint()?)?;
         Ok(totals)
+    }
+
+    fn traced_step(&mut self, step: u64, trace: Option<&mut Trace>) -> Result<Record> {
+        let Some(trace) = trace else {
+            return self.step(step);
+        };
+        trace.before_step(step, &mut self.session, self.instance)?;
+        let record = self.step(step)?;
+        trace.after_step(&record, &mut self.session, self.instance)?;
+        Ok(record)
     }
 
     /// Takes step number `step`, counted from 1.
@@ -86,8 +108,10 @@ impl Trainer<'_> {
         self.feed.load(&mut self.session, steps_done)?;
         let loading = started.elapsed();
         self.session.set_learning_rate(learning_rate)?;
+        let link_before = self.session.communication_time();
         self.session.run()?;
         let whole = started.elapsed();
+        self.timing.link += self.session.communication_time() - link_before;
         self.timing.data += loading;
         self.timing.session += whole - loading;
 
@@ -188,7 +212,7 @@ impl Trainer<'_> {
     }
 
     fn checkpoint(&mut self) -> Result<Checkpoint> {
-        let state = self.timing.skip_link(|| self.session.state())?;
+        let state = self.session.state()?;
         ensure_no_nan(&state, self.session.steps())?;
         let mut checkpoint = Checkpoint::new(self.session.steps(), state);
         checkpoint.notes = self.history.to_notes();
