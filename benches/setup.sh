@@ -6,11 +6,19 @@ here=$(cd "$(dirname "$0")" && pwd)
 peers=${POPRUN_PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/poprun-rs/peers}
 mkdir -p "$peers"
 {
+    if ! command -v micromamba > /dev/null && [ ! -x "$peers/ompi5/bin/mpirun" ]; then
+        echo "the peers come from conda-forge: install micromamba first"
+        exit 1
+    fi
     if [ ! -x "$peers/env/bin/torchrun" ]; then
         micromamba create -y -q -p "$peers/env" -c conda-forge \
             python=3.12 pytorch-cpu 'torchvision=*=cpu*' numpy pip
     fi
-    "$peers/env/bin/pip" install -q onnx onnxruntime onnxscript safetensors h5py
+    for package in onnx onnxruntime onnxscript safetensors h5py; do
+        if ! compgen -G "$peers/env/lib/python3.*/site-packages/$package" > /dev/null; then
+            "$peers/env/bin/pip" install -q "$package"
+        fi
+    done
     if [ ! -x "$peers/ompi5/bin/mpirun" ]; then
         micromamba create -y -q -p "$peers/ompi5" -c conda-forge 'openmpi=5'
     fi

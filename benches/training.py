@@ -1,0 +1,126 @@
+"""Times training beside PyTorch, and prints Markdown.
+
+python3 benches/training.py [mlp] [cnn] [resnet] [scaling] [memory]
+"""
+
+import functools
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import harness
+from harness import BENCHES, FASHION_MNIST, Command
+
+ROUNDS = 3
+# A few seconds of training for the slower side.
+STEPS = {"mlp": 400, "cnn": 80, "resnet": 6}
+DDP = BENCHES / "peers/torch_ddp.py"
+# The baseline fixes one thread; this runs it unchanged with two.
+WITH_TWO_THREADS = (
+    "import runpy, torch; torch.set_num_threads(2); torch.set_num_threads = lambda count: None; "
+    f"runpy.run_path({str(DDP)!r}, run_name='__main__')"
+)
+
+
+def ours(model: str, instances: int = 2, transport: str = "auto") -> Command:
+    """64 samples for each instance, on one thread."""
+    launch = ["--num-instances", str(instances), "--threads", "1", "--transport", transport]
+    job = ["--model", model, "--data", str(FASHION_MNIST), "--batch-size", "64", "--json"]
+    return [harness.binary(), *launch, "train", *job, "--max-steps", STEPS[model]]
+
+
+def pytorch(model: str, processes: int = 2) -> Command:
+    python: Command = ["--no-python", harness.peers() / "env/bin/python", "-c", WITH_TWO_THREADS]
+    options = ["--model", model, "--max-steps", str(STEPS[model])]
+    options += ["--channels-last"] if model == "cnn" else []
+    return [*harness.torchrun(processes), *([DDP] if processes == 2 else python), *options]
+
+
+def speed(command: Command) -> Callable[[], float]:
+    return lambda: float(harness.result(command)["samples_per_second"])
+
+
+def compare(title: str, commands: dict[str, Command]) -> None:
+    speeds = harness.medians({name: speed(it) for name, it in commands.items()}, ROUNDS)
+    best_peer = max(value for name, value in speeds.items() if name.startswith("PyTorch"))
+    rows = [[name, f"{value:,.0f}", f"{value / best_peer:.2f}×"] for name, value in speeds.items()]
+    harness.print_table([title, "samples/s", "against the best peer"], rows)
+
+
+def built_in(model: str) -> None:
+    compare(
+        f"`{model}`, global batch 128",
+        {
+            "poprun-rs, 2 instances": ours(model),
+            "poprun-rs, 2 instances, TCP": ours(model, transport="tcp"),
+            "PyTorch DDP, 2 processes": pytorch(model),
+            "PyTorch, 1 process, 2 threads": pytorch(model, processes=1),
+        },
+    )
+
+
+def resnet() -> None:
+    script, steps = BENCHES / "torch_resnet.py", STEPS["resnet"]
+    with tempfile.TemporaryDirectory() as folder:
+        harness.json_lines([harness.peers() / "env/bin/python", script, "--export", folder])
+        files = ["--model", f"{folder}/resnet18.onnx", "--data", f"{folder}/images.npz"]
+        job: Command = ["train", *files, "--batch-size", 32, "--max-steps", steps, "--json"]
+        peer: Command = [script, "--steps", steps]
+        compare(
+            "ResNet-18, 64×64, 32 for each of 2 replicas",
+            {
+                "poprun-rs, 2 instances": [harness.binary(), "--num-instances", 2, *job],
+                "PyTorch DDP, 2 processes": [*harness.torchrun(2), *peer],
+                "PyTorch, 1 process, 2 threads": [*harness.torchrun(1), *peer],
+            },
+        )
+
+
+def scaling() -> None:
+    contenders = {str(count): speed(ours("cnn", count, "tcp")) for count in [1, 2]}
+    speeds = harness.medians(contenders, 2 * ROUNDS - 1)
+    rows = [[count, f"{it:,.0f}", f"{it / speeds['1']:.2f}×"] for count, it in speeds.items()]
+    harness.print_table(["`cnn`, 64 for each instance, TCP", "samples/s", "against one"], rows)
+
+
+def descendants(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(word) for path in lists for word in path.read_text().split()]
+    return [found for child in children for found in [child, *descendants(child)]]
+
+
+def peak_memory(command: Command) -> list[float]:
+    """The most private memory and the most resident memory of any process of a job, in MiB."""
+    peaks = {"RssAnon:": 0.0, "VmHWM:": 0.0}
+    words, quiet = [str(word) for word in command], subprocess.DEVNULL
+    with subprocess.Popen(words, env=harness.environment(), stdout=quiet, stderr=quiet) as job:
+        while job.poll() is None:
+            try:
+                texts = [Path(f"/proc/{pid}/status").read_text() for pid in descendants(job.pid)]
+            except OSError:  # A process ended meanwhile.
+                continue
+            for name, kib, *_ in (it.split() + [""] for text in texts for it in text.splitlines()):
+                if name in peaks:
+                    peaks[name] = max(peaks[name], int(kib) / 1024)
+            time.sleep(0.01)
+    if job.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed")
+    return list(peaks.values())
+
+
+def memory() -> None:
+    rows = []
+    for model in ["mlp", "cnn"]:
+        own, peer = peak_memory(ours(model)), peak_memory(pytorch(model))
+        figures = [f"{own[0]:.0f} ({own[1]:.0f})", f"{peer[0]:.0f} ({peer[1]:.0f})"]
+        rows.append([f"`{model}`", *figures, f"{own[0] / peer[0]:.2f}×"])
+    header = ["peak MiB of an instance: private (resident)", "poprun-rs", "PyTorch DDP", "ratio"]
+    harness.print_table(header, rows)
+
+
+if __name__ == "__main__":
+    models = {model: functools.partial(built_in, model) for model in ["mlp", "cnn"]}
+    harness.chosen_parts({**models, "resnet": resnet, "scaling": scaling, "memory": memory})
