@@ -9,11 +9,15 @@ use poprun_runtime::onnx::Model;
 
 use crate::data::bytes::Bytes;
 use crate::data::formats::extension;
-use crate::data::{Channels, InputNeed, Needs, Schema};
+use crate::data::{Channels, DataOptions, DataSet, InputNeed, Needs, Schema, Task};
 use crate::run_folder::{self, RunInfo};
+use crate::scoring::{self, Column};
 use crate::{keras, tensor_file};
 
 const RUN_FILES: [&str; 3] = [run_folder::INFO, run_folder::ONNX, run_folder::WEIGHTS];
+
+/// [`DataOptions::load_test`] or [`DataOptions::load_unlabelled`].
+pub type LoadData = fn(&DataOptions, &Needs) -> Result<DataSet>;
 
 pub struct ModelFile {
     pub model: Model,
@@ -120,6 +124,24 @@ impl ModelFile {
             schema: self.schema.clone(),
             ..Needs::default()
         }
+    }
+
+    /// Loads data to run the model on as it is, with labels that are checked against its outputs.
+    pub fn load_data(&self, options: &DataOptions, load: LoadData) -> Result<DataSet> {
+        let mut needs = self.needs();
+        let shapes = match self.sample_shapes() {
+            Some(shapes) => shapes,
+            None => options.load_unlabelled(&needs)?.sample_shapes(),
+        };
+        let graph = self.graph(1, &shapes)?;
+        let output = Column::new(&graph, scoring::first_output(&graph)?)?;
+        needs.outputs = Some(output.width());
+        // One output that comes out of a sigmoid is the probability of the second of two classes.
+        if self.schema.is_none() && output.width() == 1 && scoring::logits(&graph)? != output.tensor
+        {
+            needs.task = Some(Task::Classification);
+        }
+        load(options, &needs)
     }
 
     /// The shape of one sample of each input, if the model or its run folder fixes them.

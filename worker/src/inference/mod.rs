@@ -10,12 +10,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use poprun_runtime::Graph;
 
-use crate::data::{DataOptions, DataSet, Needs, Task};
+use crate::data::{DataOptions, DataSet, Needs};
 use crate::instance::Instance;
-use crate::model_file::ModelFile;
+use crate::model_file::{LoadData, ModelFile};
 use crate::models::BuiltIn;
 use crate::options::{OutputOptions, positive_count};
-use crate::scoring::{self, Column};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct CommonOptions {
@@ -36,8 +35,6 @@ struct Loaded {
     graph: Graph,
     data: DataSet,
 }
-
-type LoadData = fn(&DataOptions, &Needs) -> Result<DataSet>;
 
 impl CommonOptions {
     fn load(&self, instance: &Instance, load_data: LoadData) -> Result<Loaded> {
@@ -66,7 +63,7 @@ impl CommonOptions {
             }
             None => {
                 let file = ModelFile::open_everywhere(&self.model, &instance.communicator)?;
-                let data = load_data(&self.data, &self.needs(&file)?)?;
+                let data = file.load_data(&self.data, load_data)?;
                 (file.graph(batch_size(&data), &data.sample_shapes())?, data)
             }
         };
@@ -79,25 +76,6 @@ impl CommonOptions {
         }
         check_same_data(&data, instance)?;
         Ok(Loaded { graph, data })
-    }
-
-    /// What the model asks of the data, including what only its graph shows.
-    fn needs(&self, file: &ModelFile) -> Result<Needs> {
-        let mut needs = file.needs();
-        let shapes = match file.sample_shapes() {
-            Some(shapes) => shapes,
-            None => self.data.load_unlabelled(&needs)?.sample_shapes(),
-        };
-        let graph = file.graph(1, &shapes)?;
-        let output = Column::new(&graph, scoring::first_output(&graph)?)?;
-        needs.outputs = Some(output.width());
-        if needs.schema.is_none()
-            && output.width() == 1
-            && scoring::logits(&graph)? != output.tensor
-        {
-            needs.task = Some(Task::Classification);
-        }
-        Ok(needs)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finished metrics, for programs and for people.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::Tally;
@@ -47,6 +47,7 @@ impl Tally {
                 "the loss of sample {row} is NaN or infinite: check its values and the model's weights"
             );
         }
+        ensure!(self.samples > 0, "no sample was scored");
         let (samples, count) = (self.samples, self.samples as f64);
         let blank = Metrics {
             samples,

@@ -92,13 +92,11 @@ fn one_network_loads_alike_with_and_without_an_input_layer() {
 }
 
 #[test]
-#[ignore = "needs the Pad op"]
 fn image_layers_match_keras() {
     check("images", "", 1);
 }
 
 #[test]
-#[ignore = "needs the Pad op"]
 fn nested_and_shared_layers_with_several_inputs_and_outputs_match_keras() {
     check("nested", "", 3);
 }

@@ -126,5 +126,9 @@ if __name__ == "__main__":
         save("classifier", classifier(start), f"_{start}")
     for network in [images, nested, binary]:
         save(network.__name__, network)
+    small = [tf_keras.layers.MaxPooling2D(8), tf_keras.layers.Flatten()]
+    cifar = tf_keras.Sequential([tf_keras.Input((32, 32, 3)), *small, tf_keras.layers.Dense(10)])
+    randomise(cifar)
+    cifar.save(FIXTURES / "cifar_2.h5")
     unsupported(keras).save(FIXTURES / "unsupported.h5")
     classifier("input")(keras).save_weights(FIXTURES / "only.weights.h5")

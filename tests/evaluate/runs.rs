@@ -1,0 +1,142 @@
+//! Run folders and Keras files as `--model`.
+
+use std::path::Path;
+
+use super::*;
+
+fn fixture(path: &str) -> Vec<u8> {
+    fs::read(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("worker/tests")
+            .join(path),
+    )
+    .unwrap()
+}
+
+#[test]
+fn a_run_scores_as_it_did_in_training() {
+    let workspace = Workspace::new(0);
+    let trained = workspace.result("--num-instances 2 train --model cnn --epochs 1 --output run");
+    let alone = scores(workspace.result("evaluate --model run"));
+    assert_eq!(
+        (&alone["samples"], &alone["accuracy"]),
+        (&json!(359), &trained["accuracy"])
+    );
+    for line in ["evaluate --model run", "evaluate --model run/model.onnx"] {
+        assert_eq!(
+            scores(workspace.result(&format!("{} {line}", LAYOUTS[2]))),
+            alone
+        );
+    }
+    workspace.write(
+        "run/model.safetensors",
+        &workspace.read("run/model.safetensors")[..1000],
+    );
+    workspace
+        .run("--num-instances 2 evaluate --model run")
+        .fails_once_with("model.safetensors");
+}
+
+#[test]
+fn a_run_remembers_its_columns_and_classes() {
+    let workspace = Workspace::new(0);
+    workspace.write(
+        "train.csv",
+        format!(
+            "up;down;Sorte\n{}",
+            "1,5;0;=2+2\n0;1,5;\"b, c\"\n".repeat(20)
+        ),
+    );
+    workspace.write("new.csv", "id,down,up\nA,1.5,0\nB,0,1.5\n");
+    workspace
+        .run("train --data train.csv --label sorte --output run")
+        .succeeds();
+    workspace
+        .run("predict --model run --data new.csv --output out.csv")
+        .succeeds();
+    let lines = workspace.lines("out.csv");
+    assert!(
+        lines[1].starts_with("0,\"b, c\",0.") && lines[2].starts_with("1,'=2+2,0."),
+        "{lines:?}"
+    );
+    let result = workspace.result("evaluate --model run --data train.csv");
+    assert_eq!(
+        json!([result["correct"], result["class_names"]]),
+        json!([40, ["=2+2", "b, c"]])
+    );
+}
+
+#[test]
+fn predictions_for_images_carry_their_file_names() {
+    let workspace = Workspace::new(0);
+    workspace.write("images/dark/a.png", fixture("data/fixtures/mode_1.png"));
+    workspace.write(
+        "images/light/b,c.jpg",
+        fixture("data/fixtures/mode_CMYK.jpg"),
+    );
+    workspace
+        .run("train --data images --resize 6 --output run")
+        .succeeds();
+    workspace
+        .run("--num-instances 2 predict --model run --data images --output out.csv")
+        .succeeds();
+    let lines = workspace.lines("out.csv");
+    assert_eq!(lines[0], "file,class,score");
+    assert!(
+        lines[1].starts_with("dark/a.png,dark,")
+            && lines[2].starts_with("\"light/b,c.jpg\",light,"),
+        "{lines:?}"
+    );
+}
+
+#[test]
+fn the_example_agrees_with_the_job_on_a_keras_model_and_cifar_batches() {
+    let workspace = Workspace::new(0);
+    workspace.write("saved_model.h5", fixture("keras/fixtures/cifar_2.h5"));
+    let record = |sample: usize| {
+        (0..3073).map(move |index| if index == 0 { sample % 10 } else { sample * index / 99 } as u8)
+    };
+    workspace.write(
+        "cifar-10-batches-bin/test_batch.bin",
+        Vec::from_iter((0..150).flat_map(record)),
+    );
+    let job = "--num-instances 2 evaluate --model saved_model.h5 --data cifar-10-batches-bin --drop-remainder";
+    let printed = workspace.run(job).succeeds().stdout;
+    let summary = printed.lines().last().unwrap();
+    assert!(summary.contains(" of 128)"), "{printed}");
+
+    // `cargo test` builds the examples, but `cargo test --test evaluate` does not.
+    let example = Path::new(common::BINARY)
+        .with_file_name("examples")
+        .join("evaluate");
+    let finished = poprun("--num-instances 2 --")
+        .arg(example)
+        .current_dir(workspace.path(""))
+        .run()
+        .succeeds();
+    assert!(
+        finished.stdout.contains(&format!("{summary}; 22 unscored")),
+        "{}",
+        finished.stdout
+    );
+}
+
+#[test]
+#[ignore = "needs Debian's dataset-fashion-mnist"]
+fn fashion_mnist_scores_alike_on_any_layout() {
+    let (workspace, data) = (
+        Workspace::new(0),
+        "--data /usr/share/datasets/fashion-mnist",
+    );
+    let trained = workspace.result(&format!("train {data} --max-steps 200 --output run"));
+    let results = LAYOUTS
+        .map(|layout| scores(workspace.result(&format!("{layout} evaluate --model run {data}"))));
+    assert!(results.iter().all(|result| *result == results[0]));
+    assert_eq!(results[0]["accuracy"], trained["accuracy"]);
+    let matrix: Vec<Vec<u64>> =
+        serde_json::from_value(results[0]["confusion_matrix"].clone()).unwrap();
+    assert_eq!(
+        Vec::from_iter(matrix.iter().map(|row| row.iter().sum::<u64>())),
+        [1000; 10]
+    );
+}
