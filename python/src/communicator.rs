@@ -1,0 +1,156 @@
+//! The communicator's calls.
+
+use popdist::{Config, Reduction, ReplicaGroup};
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use crate::{
+    buffer::{Buffer, with_type},
+    errors::exception,
+    layout::Topology,
+    waiting::{block_on, is_interrupted},
+};
+
+#[pyclass(frozen, module = "popdist._core")]
+pub struct Communicator {
+    inner: popdist::Communicator,
+    timeout: f64,
+}
+
+/// Runs a call that works in place on `$buffer`.
+macro_rules! in_place {
+    ($self:ident, $py:ident, $buffer:ident, $call:ident($($argument:expr),*)) => {
+        with_type!($buffer, T => {
+            let buffer = $buffer.as_output::<T>()?;
+            block_on($py, $self.timeout, || $self.inner.$call(buffer, $($argument),*))
+        })
+    };
+}
+
+/// Runs a call that reads `$input` and fills `$output`.
+macro_rules! between {
+    ($self:ident, $py:ident, $input:ident, $output:ident, $call:ident($($argument:expr),*)) => {
+        with_type!($input, T => {
+            let input = $input.as_input::<T>(Some(&$output))?;
+            let output = $output.as_output::<T>()?;
+            block_on($py, $self.timeout, || $self.inner.$call(&input, output, $($argument),*))
+        })
+    };
+}
+
+#[pymethods]
+impl Communicator {
+    /// Joins the environment's job, or else a job on this host: its size, our index, its address.
+    #[new]
+    #[pyo3(signature = (job=None, timeout=f64::INFINITY))]
+    fn new(py: Python, job: Option<(usize, usize, String)>, timeout: f64) -> PyResult<Self> {
+        let inner = block_on(py, timeout, || {
+            let mut config = Config::from_env()?;
+            if let Some((instances, index, rendezvous)) = job {
+                config.topology = popdist::Topology::new(instances, instances, index)?;
+                (config.rendezvous, config.launched) = (Some(rendezvous), false);
+            }
+            config.interrupt = Some(is_interrupted);
+            popdist::Communicator::connect(config)
+        })?;
+        Ok(Self {
+            inner,
+            timeout: f64::INFINITY,
+        })
+    }
+
+    #[getter]
+    fn index(&self) -> usize {
+        self.inner.index()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.inner.size()
+    }
+
+    #[getter]
+    fn topology(&self) -> Topology {
+        Topology(*self.inner.topology())
+    }
+
+    fn subgroup(&self, members: Vec<usize>) -> PyResult<Self> {
+        Ok(Self {
+            inner: self.inner.subgroup(&members).map_err(exception)?,
+            timeout: self.timeout,
+        })
+    }
+
+    fn duplicate(&self, name: &str, timeout: f64) -> PyResult<Self> {
+        let inner = self.inner.duplicate(name).map_err(exception)?;
+        Ok(Self { inner, timeout })
+    }
+
+    fn barrier(&self, py: Python) -> PyResult<()> {
+        block_on(py, self.timeout, || self.inner.barrier())
+    }
+
+    fn all_reduce(&self, py: Python, mut buffer: Buffer, op: &str) -> PyResult<()> {
+        let op = reduction(op)?;
+        in_place!(self, py, buffer, all_reduce(op))
+    }
+
+    fn all_reduce_replicas(&self, py: Python, mut buffer: Buffer, op: &str) -> PyResult<()> {
+        let op = reduction(op)?;
+        in_place!(self, py, buffer, all_reduce_replicas(op, ReplicaGroup::All))
+    }
+
+    fn reduce_scatter(&self, py: Python, mut buffer: Buffer, op: &str) -> PyResult<(usize, usize)> {
+        let op = reduction(op)?;
+        in_place!(self, py, buffer, reduce_scatter(op)).map(|own| (own.start, own.end))
+    }
+
+    fn broadcast(&self, py: Python, mut buffer: Buffer, root: usize) -> PyResult<()> {
+        in_place!(self, py, buffer, broadcast(root))
+    }
+
+    fn all_gather(&self, py: Python, input: Buffer, mut output: Buffer) -> PyResult<()> {
+        between!(self, py, input, output, all_gather())
+    }
+
+    fn gather(&self, py: Python, input: Buffer, mut output: Buffer, root: usize) -> PyResult<()> {
+        between!(self, py, input, output, gather(root))
+    }
+
+    fn scatter(&self, py: Python, input: Buffer, mut output: Buffer, root: usize) -> PyResult<()> {
+        between!(self, py, input, output, scatter(root))
+    }
+
+    fn all_to_all(&self, py: Python, input: Buffer, mut output: Buffer) -> PyResult<()> {
+        between!(self, py, input, output, all_to_all())
+    }
+
+    /// Every member's bytes.
+    fn all_gather_uneven(&self, py: Python, input: Buffer) -> PyResult<Vec<Vec<u8>>> {
+        let input = input.as_input::<u8>(None)?;
+        block_on(py, self.timeout, || self.inner.all_gather_uneven(&input))
+    }
+
+    fn send(&self, py: Python, input: Buffer, to: usize) -> PyResult<()> {
+        with_type!(input, T => {
+            let input = input.as_input::<T>(None)?;
+            block_on(py, self.timeout, || self.inner.send(&input, to))
+        })
+    }
+
+    fn receive(&self, py: Python, mut buffer: Buffer, source: usize) -> PyResult<()> {
+        in_place!(self, py, buffer, receive(source))
+    }
+}
+
+fn reduction(name: &str) -> PyResult<Reduction> {
+    match name {
+        "sum" => Ok(Reduction::Sum),
+        "mean" => Ok(Reduction::Mean),
+        "product" => Ok(Reduction::Product),
+        "min" => Ok(Reduction::Min),
+        "max" => Ok(Reduction::Max),
+        _ => Err(PyValueError::new_err(format!(
+            "op is {name:?}: expected sum, mean, product, min or max"
+        ))),
+    }
+}

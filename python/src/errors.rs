@@ -1,0 +1,21 @@
+//! Our errors as the exceptions of `popdist._errors`.
+
+use popdist::Error;
+use pyo3::{PyErr, import_exception};
+
+import_exception!(popdist._errors, ConfigError);
+import_exception!(popdist._errors, JobFailed);
+import_exception!(popdist._errors, UsageError);
+
+mod base {
+    pyo3::import_exception!(popdist._errors, Error);
+}
+
+pub fn exception(error: Error) -> PyErr {
+    match error {
+        Error::Config(message) => ConfigError::new_err(message),
+        Error::Usage(message) => UsageError::new_err(message),
+        Error::Failed(failure) => JobFailed::new_err((failure.message, failure.instance)),
+        other => base::Error::new_err(other.to_string()),
+    }
+}

@@ -1,0 +1,123 @@
+//! Topology and sharding.
+
+use popdist::{
+    Scheduler,
+    shard::{self, Batching, DropRemainder},
+};
+use pyo3::prelude::*;
+
+use crate::errors::exception;
+
+#[pyfunction]
+pub fn has_scheduler() -> bool {
+    Scheduler::detect().is_some()
+}
+
+#[pyclass(frozen, module = "popdist._core")]
+pub struct Topology(pub popdist::Topology);
+
+#[pymethods]
+impl Topology {
+    /// Reads the environment.
+    #[new]
+    fn new() -> PyResult<Self> {
+        popdist::Topology::from_env().map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn num_instances(&self) -> usize {
+        self.0.num_instances()
+    }
+
+    #[getter]
+    fn instance_index(&self) -> usize {
+        self.0.instance_index()
+    }
+
+    #[getter]
+    fn local_instance_index(&self) -> usize {
+        self.0.local_instance_index()
+    }
+
+    #[getter]
+    fn num_total_replicas(&self) -> usize {
+        self.0.num_total_replicas()
+    }
+
+    #[getter]
+    fn num_local_replicas(&self) -> usize {
+        self.0.num_local_replicas()
+    }
+
+    #[getter]
+    fn replica_index_offset(&self) -> usize {
+        self.0.replica_index_offset()
+    }
+
+    #[getter]
+    fn num_ipus_per_replica(&self) -> usize {
+        self.0.num_ipus_per_replica()
+    }
+
+    #[getter]
+    fn is_uniform(&self) -> bool {
+        self.0.is_uniform()
+    }
+
+    fn evaluation_shard(&self, samples: usize) -> (usize, usize) {
+        let shard = shard::evaluation_shard(samples, &self.0);
+        (shard.start, shard.end)
+    }
+
+    /// The plan's six figures and the unscored samples, and its table.
+    fn drop_remainder(&self, samples: usize, batch_size: usize) -> PyResult<([usize; 7], String)> {
+        let plan = DropRemainder::new(samples, batch_size, &self.0).map_err(exception)?;
+        let figures = [
+            plan.samples_per_shard,
+            plan.batches_per_shard,
+            plan.samples_discarded,
+            plan.batches_per_replica,
+            plan.batches_discarded,
+            plan.steps_per_execution,
+            plan.unscored(),
+        ];
+        Ok((figures, plan.to_string()))
+    }
+}
+
+#[pyclass(frozen, module = "popdist._core")]
+pub struct TrainingOrder(shard::TrainingOrder);
+
+#[pymethods]
+impl TrainingOrder {
+    #[new]
+    fn new(
+        samples: usize,
+        seed: u64,
+        batch_size: usize,
+        replicas: usize,
+        drop_remainder: bool,
+    ) -> PyResult<Self> {
+        let batching = Batching {
+            batch_size,
+            accumulation: 1,
+            replicas,
+            drop_remainder,
+        };
+        let order = shard::TrainingOrder::new(samples, seed, batching);
+        order.map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn steps_per_epoch(&self) -> u64 {
+        self.0.steps_per_epoch()
+    }
+
+    fn samples_in_step(&self, step: u64) -> usize {
+        self.0.samples_in_step(step)
+    }
+
+    fn batch(&self, step: u64, replica: usize) -> Vec<usize> {
+        self.0.micro_batch(step, 0, replica).collect()
+    }
+}

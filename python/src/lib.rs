@@ -1,0 +1,19 @@
+//! `popdist._core`: thin bindings. The Python package checks arguments and owns the public API.
+
+mod buffer;
+mod communicator;
+mod errors;
+mod layout;
+mod waiting;
+
+#[pyo3::pymodule]
+mod _core {
+    #[pymodule_export]
+    use super::{
+        communicator::Communicator,
+        layout::{Topology, TrainingOrder, has_scheduler},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
