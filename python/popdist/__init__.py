@@ -4,10 +4,36 @@ Start a script with `poprun-rs`, `torchrun`, `srun` or `mpirun`. By itself, it i
 """
 
 from popdist import _core, shard
-from popdist._collectives import (all_gather, all_gather_object, all_reduce, all_reduce_replicas, all_to_all, barrier, broadcast, broadcast_object, gather, receive, reduce_scatter, scatter, send)
-from popdist._errors import (ConfigError, Error, JobFailed, Timeout, UsageError)
-from popdist._job import (execute_on_instances, finalizeBackend, init, isBackendInitialized)
-from popdist.popdist_core import (checkNumIpusPerReplica, getDeviceId, getInstanceIndex, getLocalInstanceIndex, getNumInstances, getNumIpusPerReplica, getNumLocalReplicas, getNumTotalReplicas, getReplicaIndexOffset, isPopdistEnvSet, isUniformReplicasPerInstance)
+from popdist._collectives import (
+    all_gather,
+    all_gather_object,
+    all_reduce,
+    all_reduce_replicas,
+    all_to_all,
+    barrier,
+    broadcast,
+    broadcast_object,
+    gather,
+    receive,
+    reduce_scatter,
+    scatter,
+    send,
+)
+from popdist._errors import ConfigError, Error, JobFailed, Timeout, UsageError
+from popdist._job import execute_on_instances, finalizeBackend, init, isBackendInitialized
+from popdist.popdist_core import (
+    checkNumIpusPerReplica,
+    getDeviceId,
+    getInstanceIndex,
+    getLocalInstanceIndex,
+    getNumInstances,
+    getNumIpusPerReplica,
+    getNumLocalReplicas,
+    getNumTotalReplicas,
+    getReplicaIndexOffset,
+    isPopdistEnvSet,
+    isUniformReplicasPerInstance,
+)
 
 __version__ = _core.VERSION
 
@@ -15,4 +41,41 @@ __version__ = _core.VERSION
 initializeBackend = init
 synchronize = barrier
 
-__all__ = ['ConfigError', 'Error', 'JobFailed', 'Timeout', 'UsageError', 'all_gather', 'all_gather_object', 'all_reduce', 'all_reduce_replicas', 'all_to_all', 'barrier', 'broadcast', 'broadcast_object', 'checkNumIpusPerReplica', 'execute_on_instances', 'finalizeBackend', 'gather', 'getDeviceId', 'getInstanceIndex', 'getLocalInstanceIndex', 'getNumInstances', 'getNumIpusPerReplica', 'getNumLocalReplicas', 'getNumTotalReplicas', 'getReplicaIndexOffset', 'init', 'initializeBackend', 'isBackendInitialized', 'isPopdistEnvSet', 'isUniformReplicasPerInstance', 'receive', 'reduce_scatter', 'scatter', 'send', 'shard', 'synchronize']
+__all__ = [
+    "ConfigError",
+    "Error",
+    "JobFailed",
+    "Timeout",
+    "UsageError",
+    "all_gather",
+    "all_gather_object",
+    "all_reduce",
+    "all_reduce_replicas",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "checkNumIpusPerReplica",
+    "execute_on_instances",
+    "finalizeBackend",
+    "gather",
+    "getDeviceId",
+    "getInstanceIndex",
+    "getLocalInstanceIndex",
+    "getNumInstances",
+    "getNumIpusPerReplica",
+    "getNumLocalReplicas",
+    "getNumTotalReplicas",
+    "getReplicaIndexOffset",
+    "init",
+    "initializeBackend",
+    "isBackendInitialized",
+    "isPopdistEnvSet",
+    "isUniformReplicasPerInstance",
+    "receive",
+    "reduce_scatter",
+    "scatter",
+    "send",
+    "shard",
+    "synchronize",
+]

@@ -1,5 +1,6 @@
 //! The built-in jobs of poprun-rs, with their data sets and run folders.
 
+mod bench;
 mod console;
 pub mod data;
 mod inference;
@@ -37,6 +38,8 @@ pub enum Job {
     Evaluate(Box<evaluate::Options>),
     /// Write a model's predictions to a file, in the order of the data
     Predict(Box<predict::Options>),
+    /// Time a collective, and print its bandwidth
+    Bench(bench::Options),
     /// Print the layout, a model's split over the IPUs, and their memory
     Plan(Box<plan::Options>),
     /// Write RUN_DIR/report.html, a page of a run's curves and tables
@@ -65,6 +68,7 @@ impl Job {
             Job::Evaluate(options) => options.common.format.json,
             Job::Predict(options) => options.common.format.json,
             Job::Plan(options) => options.format.json,
+            Job::Bench(options) => options.format.json,
             Job::Report(_) => false,
         }
     }
@@ -74,6 +78,7 @@ impl Job {
             Job::Train(options) => train::run(options, instance),
             Job::Evaluate(options) => evaluate::run(options, instance),
             Job::Predict(options) => predict::run(options, instance),
+            Job::Bench(options) => bench::run(options, instance),
             _ => self.execute_locally(instance.communicator.topology(), instance.console),
         }
     }
