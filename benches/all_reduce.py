@@ -34,7 +34,7 @@ def install_peers() -> Path:
 def results(command: Command) -> list[dict[str, float]]:
     """The JSON objects that `command` prints, tagged or not."""
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    finished = subprocess.run(command, env=variables, capture_output=True, text=True)
+    finished = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if finished.returncode != 0:
         raise SystemExit(f"{command[0]} failed:\n{finished.stderr}")
     lines = finished.stdout.splitlines()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import maturin
+import maturin  # type: ignore[import-untyped]
 
 Settings = dict[str, str] | None
 
@@ -49,16 +49,16 @@ def build_wheel(
         shutil.copy(_build_launcher(profile), scripts / "poprun-rs")
         (scripts / "poprun").write_text(ALIAS)
         (scripts / "poprun").chmod(0o755)
-        return maturin.build_wheel(wheel_directory, settings, metadata_directory)
+        return str(maturin.build_wheel(wheel_directory, settings, metadata_directory))
 
 
 def prepare_metadata_for_build_wheel(
     metadata_directory: str, config_settings: Settings = None
 ) -> str:
     with _scripts():
-        return maturin.prepare_metadata_for_build_wheel(metadata_directory, config_settings)
+        return str(maturin.prepare_metadata_for_build_wheel(metadata_directory, config_settings))
 
 
 def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
     with _scripts():
-        return maturin.build_sdist(sdist_directory, config_settings)
+        return str(maturin.build_sdist(sdist_directory, config_settings))

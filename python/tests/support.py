@@ -29,6 +29,7 @@ def attempt(*words, cwd="/", **variables):
         capture_output=True,
         text=True,
         timeout=DEADLINE,
+        check=False,
     )
 
 

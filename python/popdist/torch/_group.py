@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ Tensors = list[Tensor]
 
 
 # PyTorch's stubs overload these methods for callers; an implementation gets only the list forms.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, communicator: _core.Communicator) -> None:
-        super().__init__(communicator.index, communicator.size)  # type: ignore[arg-type, call-arg]
+        super().__init__(communicator.index, communicator.size)  # type: ignore[call-arg]
         self._communicator = communicator
         self._worker = Worker()
         self._mailboxes: dict[int, Mailbox] = {}
@@ -41,7 +42,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         calls = list(zip(outputs, inputs, strict=True))
-        return self._run(_tensors.all_gather, calls, sum(outputs, []), opts)
+        return self._run(_tensors.all_gather, calls, [*chain(*outputs)], opts)
 
     def allgather_coalesced(self, by_rank: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self.allgather([list(each) for each in zip(*by_rank, strict=True)], inputs, opts)
@@ -56,11 +57,11 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(_tensors.all_gather_single, calls, outputs, opts)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        parts = sum(outputs, [])
+        parts = [*chain(*outputs)]
         return self._run(_tensors.gather, [(parts, inputs[0], opts.rootRank)], parts, opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        call = (outputs[0], sum(inputs, []), opts.rootRank)
+        call = (outputs[0], [*chain(*inputs)], opts.rootRank)
         return self._run(_tensors.scatter, [call], outputs, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
@@ -141,7 +142,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _split(self, tensor: Tensor, rows: list[int] | None) -> Tensors:
         whole = tensor.detach()
-        return list(whole.split(rows) if rows else whole.tensor_split(self.size()))
+        return list(whole.split_with_sizes(rows) if rows else whole.tensor_split(self.size()))
 
     def _mailbox(self, peer: int) -> Mailbox:
         mailbox = self._mailboxes.get(peer)

@@ -65,7 +65,7 @@ def reduce_scatter(
         communicator.reduce_scatter(*_reduction(joined, op))
     else:
         all_reduce(communicator, joined, op)
-    _fill(output, joined.split(lengths)[communicator.index])
+    _fill(output, joined.split_with_sizes(lengths)[communicator.index])
 
 
 def broadcast(communicator: Communicator, tensor: Tensor, root: int) -> None:

@@ -105,7 +105,7 @@ def check_execute_on_instances():
 
 def check_sharding():
     def everywhere(samples):
-        return sum(popdist.all_gather_object(list(samples)), [])
+        return [sample for part in popdist.all_gather_object(samples) for sample in part]
 
     assert everywhere(evaluation_shard(2)) == [0, 1]
     order = TrainingOrder(21, 2, seed=3)

@@ -178,7 +178,7 @@ def check_samplers_with_forked_workers():
     sampler = popdist.torch.EvaluationSampler(data)
     loader = DataLoader(data, 4, sampler=sampler, num_workers=1, multiprocessing_context="fork")
     mine = torch.cat(list(loader)).tolist()
-    assert sum(popdist.all_gather_object(mine), []) == data.tolist()
+    assert np.concatenate(popdist.all_gather_object(mine)).tolist() == data.tolist()
 
     sampler = popdist.torch.TrainingSampler(data, 5, seed=1)
     first_epoch = [batch.tolist() for batch in DataLoader(data, batch_sampler=sampler)]
