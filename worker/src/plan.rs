@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::console::Console;
 use crate::data::{DataOptions, Target};
 use crate::options::{OutputOptions, SplitOptions, positive_count};
-use crate::train::model::{Source, output_width};
+use crate::train::model::Source;
 use crate::train::objective::ObjectiveOptions;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -18,9 +18,9 @@ pub struct Options {
     /// mlp, cnn, a run folder or a model file
     #[arg(long, default_value = "mlp")]
     model: PathBuf,
-    /// Samples that each replica takes at a time
-    #[arg(long, value_name = "N", default_value = "32", value_parser = positive_count)]
-    batch_size: usize,
+    /// Samples that each replica takes at a time [default: what the model's file fixes, else 32]
+    #[arg(long, value_name = "N", value_parser = positive_count)]
+    batch_size: Option<usize>,
     /// Count the optimizer's state and the saved activations too
     #[arg(long)]
     training: bool,
@@ -58,7 +58,8 @@ pub fn run(options: &Options, topology: &Topology, console: Console) -> Result<(
     let session = SessionOptions::default()
         .ipus_per_replica(ipus_per_replica)
         .reduction(GradientReduction::Mean);
-    let plan = make(options, &options.split.apply(session))?;
+    let (graph, target) = graph(options)?;
+    let plan = make(options, &graph, target, &options.split.apply(session))?;
     if options.format.json {
         console.json(&Planned {
             instances,
@@ -85,19 +86,23 @@ pub fn run(options: &Options, topology: &Topology, console: Console) -> Result<(
         "inference"
     };
     console.say(format_args!(
-        "each replica, for {purpose} on {} samples:",
-        options.batch_size
+        "each replica, for {purpose} with a batch size of {}:",
+        graph.batch_size()
     ));
     console.say(plan.to_string().trim_end());
     Ok(())
 }
 
-fn make(options: &Options, session: &SessionOptions) -> Result<Plan> {
-    let (graph, target) = graph(options)?;
+fn make(
+    options: &Options,
+    graph: &Graph,
+    target: Option<Target>,
+    session: &SessionOptions,
+) -> Result<Plan> {
     if !options.training {
-        return Ok(Plan::inference(&graph, session)?);
+        return Ok(Plan::inference(graph, session)?);
     }
-    let objective = options.objective.objective(&graph, target)?;
+    let objective = options.objective.objective(graph, target)?;
     Ok(Plan::training(
         &objective.graph,
         objective.loss,
@@ -106,21 +111,31 @@ fn make(options: &Options, session: &SessionOptions) -> Result<Plan> {
     )?)
 }
 
-/// With no `--data`, a model file is planned as it is, and a built-in model for the digits.
-fn graph(options: &Options) -> Result<(Graph, Target)> {
-    let source = Source::open(&options.model)?;
-    if let (Source::File { file, .. }, None) = (&source, &options.data.data) {
+/// With no data, a model file is planned as it is, and a built-in model for the digits.
+fn graph(options: &Options) -> Result<(Graph, Option<Target>)> {
+    let (source, batch_size) = (
+        Source::open(&options.model)?,
+        options.batch_size.unwrap_or(32),
+    );
+    if let Source::File { file, .. } = &source
+        && options.data == DataOptions::default()
+    {
+        let declared = file
+            .model
+            .inputs()
+            .iter()
+            .map(|port| port.shape().iter().copied().collect());
+        if let (Some(shapes), None) = (declared.collect::<Option<Vec<_>>>(), options.batch_size) {
+            return Ok((file.model.graph(&shapes)?, None));
+        }
         let shapes = file
             .sample_shapes()
             .context("the model leaves the size of its input open: give --data")?;
-        let graph = file.graph(options.batch_size, &shapes)?;
-        let target = Target::Values(output_width(&graph)?);
-        return Ok((graph, target));
+        return Ok((file.graph(batch_size, &shapes)?, None));
     }
     let data = options.data.load_splits(&source.needs())?.train;
-    let target = data.target().context("the data has no labels")?;
     Ok((
-        source.fit(&data, options.batch_size, 0, false)?.graph,
-        target,
+        source.fit(&data, batch_size, 0, false)?.graph,
+        data.target(),
     ))
 }

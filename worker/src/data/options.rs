@@ -15,7 +15,7 @@ use super::source::Source;
 use super::table::Decimal;
 
 /// The data options that `train`, `evaluate` and `predict` share.
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 pub struct DataOptions {
     /// A data file or folder [default: the embedded digits]
     #[arg(long, value_name = "PATH")]

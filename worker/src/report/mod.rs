@@ -50,7 +50,7 @@ fn read(folder: &Path) -> Result<Run> {
     let info = RunInfo::read(folder)?;
     let path = folder.join(metrics::FILE);
     let text = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    let records: Vec<_> = metrics::parse(&text).collect();
+    let records: Vec<_> = metrics::parse(&text).map(|(record, _)| record).collect();
     ensure!(
         !records.is_empty(),
         "{} records no step yet",

@@ -54,10 +54,12 @@ pub struct InstanceSeconds {
     pub waiting: f64,
 }
 
-/// The records in `text`. A line that a kill cut short is passed over.
-pub fn parse(text: &[u8]) -> impl Iterator<Item = Record> {
-    text.split(|&byte| byte == b'\n')
-        .filter_map(|line| serde_json::from_slice(line).ok())
+/// The records in `text`, each with its line. One that a kill cut short is passed over.
+pub fn parse(text: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
+    let whole = text
+        .split_inclusive(|&byte| byte == b'\n')
+        .filter(|line| line.ends_with(b"\n"));
+    whole.filter_map(|line| Some((serde_json::from_slice(line).ok()?, line)))
 }
 
 pub struct MetricsLog {
@@ -75,8 +77,8 @@ impl MetricsLog {
         let old = folder.read(FILE)?.unwrap_or_default();
         let (mut lines, mut events) = (Vec::new(), Vec::new());
         tensorboard::append_header(&mut events);
-        for record in parse(&old).take_while(|record| record.step <= steps) {
-            append_line(&mut lines, &record);
+        for (record, line) in parse(&old).take_while(|(record, _)| record.step <= steps) {
+            lines.extend(line);
             tensorboard::append_record(&mut events, &record);
         }
         // New files, so that what a straggler still appends goes to nameless ones.
@@ -92,7 +94,8 @@ impl MetricsLog {
 
     pub fn append(&mut self, record: &Record) -> Result<()> {
         self.line.clear();
-        append_line(&mut self.line, record);
+        serde_json::to_writer(&mut self.line, record)?;
+        self.line.push(b'\n');
         self.lines
             .write_all(&self.line)
             .with_context(|| self.unwritable(FILE))?;
@@ -117,11 +120,6 @@ impl MetricsLog {
     }
 }
 
-fn append_line(out: &mut Vec<u8>, record: &Record) {
-    serde_json::to_writer(&mut *out, record).expect("a record is plain data");
-    out.push(b'\n');
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -144,7 +142,10 @@ mod tests {
             .unwrap();
         straggler.append(&record(5)).unwrap();
         let text = folder.read(FILE).unwrap().unwrap();
-        assert_eq!(parse(&text).collect::<Vec<_>>(), [1, 2, 3].map(record));
+        assert_eq!(
+            Vec::from_iter(parse(&text).map(|(record, _)| record)),
+            [1, 2, 3].map(record)
+        );
         assert_eq!(text.iter().filter(|&&byte| byte == b'\n').count(), 3);
     }
 }

@@ -43,7 +43,7 @@ impl<'a> Feed<'a> {
             .map(|(index, input)| Port {
                 tensor: input.id(),
                 is_float: input.dtype().is_float(),
-                source: (input.id() != objective.targets).then_some(index),
+                source: (index < data.inputs().len()).then_some(index),
             });
         Ok(Self {
             data,

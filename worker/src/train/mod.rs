@@ -47,7 +47,7 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     introduce(instance, &model, &data);
     // The folder comes last, so that a mistake in the data or the model leaves none behind.
     let mut trainer = prepare(options, instance, &model, &data)?;
-    let saving = options.recovery(&model.identity, &data.train.fingerprint());
+    let saving = options.recovery(&model.identity, &data);
     let (mut recovery, checkpoint) = Recovery::open(&instance.communicator, saving)?;
     checkpoint
         .map(|checkpoint| resume(&mut trainer, checkpoint))
@@ -97,8 +97,9 @@ fn prepare<'a>(
         "--keep-best needs a test split to score, and this data has none: add --holdout 0.1"
     );
     let communicator = &instance.communicator;
-    let target = data.train.target().context("the data has no labels")?;
-    let objective = options.objective.objective(&model.graph, target)?;
+    let objective = options
+        .objective
+        .objective(&model.graph, data.train.target())?;
     let batching = Batching {
         batch_size: options.batch_size,
         accumulation: options.gradient_accumulation,

@@ -127,7 +127,7 @@ impl Model {
 }
 
 /// The count of numbers that the model gives for each sample.
-pub fn output_width(graph: &Graph) -> Result<usize> {
+fn output_width(graph: &Graph) -> Result<usize> {
     Ok(graph
         .info(scoring::first_output(graph)?)?
         .shape()

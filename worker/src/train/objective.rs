@@ -57,9 +57,8 @@ pub struct ObjectiveOptions {
 
 /// A model with its loss.
 pub struct Objective {
-    /// Its inputs are the model's, and then `targets`.
+    /// Its inputs are the model's, and then one for the targets.
     pub graph: Graph,
-    pub targets: TensorId,
     pub loss: TensorId,
     pub optimizer: Optimizer,
 }
@@ -98,24 +97,27 @@ impl ObjectiveOptions {
             .adjustable_setting("clipping norm", or_none(self.clip_norm))
     }
 
-    /// Cross-entropy for classes, and the mean squared error for values.
-    pub fn objective(&self, model: &Graph, target: Target) -> Result<Objective> {
+    /// The loss is cross-entropy for classes, and the mean squared error for values. With no
+    /// target, which is enough for a plan, it is the mean of the output.
+    pub fn objective(&self, model: &Graph, target: Option<Target>) -> Result<Objective> {
         let model = if self.is_half() {
             half::convert(model)?
         } else {
             model.clone()
         };
         let prediction = match target {
-            Target::Classes(_) => scoring::logits(&model)?,
-            Target::Values(_) => scoring::first_output(&model)?,
+            Some(Target::Classes(_)) => scoring::logits(&model)?,
+            _ => scoring::first_output(&model)?,
         };
         let frozen = self.freeze.frozen(&model)?;
         let mut builder = Builder::from(model);
-        let (targets, loss) = add_loss(&mut builder, prediction, target)?;
+        let loss = match target {
+            Some(target) => add_loss(&mut builder, prediction, target)?,
+            None => builder.identity_loss(prediction, Reduction::Mean)?,
+        };
         let optimizer = frozen.into_iter().fold(self.optimizer(), Optimizer::freeze);
         Ok(Objective {
             graph: builder.finish(),
-            targets,
             loss,
             optimizer,
         })
@@ -158,12 +160,7 @@ impl ObjectiveOptions {
     }
 }
 
-/// Gives the input for the targets, and the loss.
-fn add_loss(
-    builder: &mut Builder,
-    prediction: TensorId,
-    target: Target,
-) -> Result<(TensorId, TensorId)> {
+fn add_loss(builder: &mut Builder, prediction: TensorId, target: Target) -> Result<TensorId> {
     let rows = builder.graph().batch_size();
     let mut x = prediction;
     if builder.graph().info(x)?.shape().len() != 2 {
@@ -186,11 +183,11 @@ fn add_loss(
     Ok(match target {
         Target::Classes(_) => {
             let labels = builder.input("loss:labels", DType::I64, &[rows])?;
-            (labels, builder.cross_entropy(x, labels, Reduction::Mean)?)
+            builder.cross_entropy(x, labels, Reduction::Mean)?
         }
         Target::Values(width) => {
             let values = builder.input("loss:targets", DType::F32, &[rows, width])?;
-            (values, builder.mse_loss(x, values, Reduction::Mean)?)
+            builder.mse_loss(x, values, Reduction::Mean)?
         }
     })
 }

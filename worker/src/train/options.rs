@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::objective::ObjectiveOptions;
 use super::schedule::Decay;
-use crate::data::DataOptions;
+use crate::data::{DataOptions, Splits};
 use crate::models::BuiltIn;
 use crate::options::{OutputOptions, SplitOptions, positive_count, word};
 use crate::recovery::{Existing, RecoveryOptions};
@@ -119,7 +119,7 @@ impl Options {
     }
 
     /// Checkpoints store these names and values, so neither may change in a later release.
-    pub fn recovery(&self, model: &str, data: &str) -> RecoveryOptions {
+    pub fn recovery(&self, model: &str, data: &Splits) -> RecoveryOptions {
         use run_folder::{BEST_WEIGHTS, INFO, ONNX, REPORT, RESULT, WEIGHTS};
         let mut options = RecoveryOptions::default()
             .every(self.saving.checkpoint_every)
@@ -129,7 +129,7 @@ impl Options {
             )
             .setting("model", model)
             .setting("new head", self.new_head)
-            .setting("data", data)
+            .setting("data", data.train.fingerprint())
             .setting("batch size", self.batch_size)
             .setting("gradient accumulation", self.gradient_accumulation)
             .setting("drop remainder", self.drop_remainder)
@@ -138,6 +138,9 @@ impl Options {
             .adjustable_setting("epoch count", self.epochs)
             .adjustable_setting("warm-up", self.warmup_steps)
             .adjustable_setting("schedule", word(&self.schedule));
+        if let Some(test) = &data.test {
+            options = options.adjustable_setting("test data", test.fingerprint());
+        }
         if let Some(steps) = self.max_steps {
             options = options.adjustable_setting("step limit", steps);
         }
