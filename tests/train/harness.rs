@@ -1,0 +1,149 @@
+//! Runs the binary in a folder of its own, and watches its run folders.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use crate::common::{Finished, Run, Running, poprun};
+
+/// A run of 90 short steps an epoch, with small checkpoints.
+pub const SMALL: &str = "train --json --model cnn --batch-size 4";
+const PATIENCE: Duration = Duration::from_secs(240);
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/train/fixtures")
+        .join(name)
+}
+
+/// The working folder of a test's jobs.
+pub struct Sandbox(tempfile::TempDir);
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Running {
+        command.current_dir(&self.0).start()
+    }
+
+    pub fn start(&self, line: &str) -> Running {
+        self.spawn(&mut poprun(line))
+    }
+
+    pub fn run(&self, line: &str) -> Finished {
+        self.start(line).finish()
+    }
+
+    /// The result of a job that must succeed.
+    #[track_caller]
+    pub fn result(&self, line: &str) -> Value {
+        self.run(line).succeeds().result()
+    }
+
+    /// Waits for a checkpoint of `step` or later, and gives its step.
+    #[track_caller]
+    pub fn await_checkpoint(&self, job: &mut Running, run: &str, step: u64) -> u64 {
+        let probe = || Some(self.saved_step(run)).filter(|&saved| saved >= step);
+        let saved = watch(job, probe).or_else(probe);
+        saved.unwrap_or_else(|| panic!("the job ended early:\n{}", job.stderr()))
+    }
+
+    /// The steps of the checkpoints in the run folder `run`, oldest first.
+    pub fn checkpoints(&self, run: &str) -> Vec<u64> {
+        let names = file_names(&self.path(run).join("checkpoints"));
+        let step = |name: &String| {
+            name.strip_prefix("step-")?
+                .strip_suffix(".safetensors")?
+                .parse()
+                .ok()
+        };
+        names.iter().filter_map(step).collect()
+    }
+
+    pub fn checkpoint_path(&self, run: &str, step: u64) -> PathBuf {
+        self.path(&format!("{run}/checkpoints/step-{step:09}.safetensors"))
+    }
+
+    /// The step of the newest checkpoint, or 0.
+    pub fn saved_step(&self, run: &str) -> u64 {
+        self.checkpoints(run).pop().unwrap_or(0)
+    }
+
+    /// One field of each line of `metrics.jsonl`.
+    pub fn metric(&self, run: &str, field: &str) -> Vec<Value> {
+        let text = fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap();
+        text.lines()
+            .map(|line| serde_json::from_str::<Value>(line).unwrap()[field].take())
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn assert_each_step_once(&self, run: &str, steps: u64) {
+        assert_eq!(self.metric(run, "step"), (1..=steps).collect::<Vec<_>>());
+    }
+}
+
+/// The sorted names in `folder`, if it exists.
+pub fn file_names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into())
+        .collect();
+    names.sort();
+    names
+}
+
+/// Polls `probe` for as long as the job runs, often enough to catch a moment within a step.
+pub fn watch<T>(job: &mut Running, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let started = Instant::now();
+    while job.child.try_wait().unwrap().is_none() {
+        if let Some(found) = probe() {
+            return Some(found);
+        }
+        assert!(
+            started.elapsed() < PATIENCE,
+            "the job hangs:\n{}",
+            job.stderr()
+        );
+        std::thread::sleep(Duration::from_micros(500));
+    }
+    None
+}
+
+/// The process of instance `index` after `restarts` restarts, unless the job ends first.
+pub fn find_instance(job: &mut Running, index: usize, restarts: usize) -> Option<Pid> {
+    let variables = [
+        format!("POPDIST_INSTANCE_INDEX={index}"),
+        format!("POPDIST_RESTART_COUNT={restarts}"),
+    ];
+    loop {
+        let found = job
+            .processes_with(&[&variables[0], &variables[1]])
+            .first()
+            .copied();
+        if found.is_some() || job.child.try_wait().unwrap().is_some() {
+            return found;
+        }
+        std::thread::sleep(Duration::from_micros(500));
+    }
+}
+
+#[track_caller]
+pub fn hash(result: &Value) -> String {
+    result["weights_sha256"].as_str().expect("a hash").into()
+}
+
+#[track_caller]
+pub fn count(result: &Value, key: &str) -> u64 {
+    result[key].as_u64().expect(key)
+}

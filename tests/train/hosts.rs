@@ -1,0 +1,123 @@
+//! Hosts with disks of their own, and hosts that share one.
+
+use std::fs;
+use std::process::Command;
+
+use nix::sys::signal::{Signal, kill};
+
+use crate::common::{BINARY, poprun};
+use crate::harness::{SMALL, Sandbox, count, file_names, hash};
+
+const JOB: &str = "--epochs 6 --checkpoint-every 20 --keep-best --output run";
+
+/// Three "hosts" on this machine. Their instances work in the folder `disk`, in which `$HOST` is
+/// the host's name.
+fn on_three_hosts(sandbox: &Sandbox, launch: &str, disk: &str, options: &str) -> Command {
+    fs::write(sandbox.path("rsh"), "HOST=$1 exec sh -c \"$2\"").unwrap();
+    let mut command = poprun(&format!(
+        "--host a,b,c --num-instances 3 --num-replicas 4 --no-tags {launch}"
+    ));
+    let script = format!("mkdir -p {disk}; cd {disk}; exec \"$0\" {SMALL} {JOB} {options}");
+    command.args(["--rsh", "sh rsh", "sh", "-c", &script, BINARY]);
+    command
+}
+
+fn undisturbed(sandbox: &Sandbox) -> String {
+    hash(&sandbox.result(&format!("--num-replicas 4 {SMALL} {JOB}")))
+}
+
+#[test]
+fn the_newest_good_checkpoint_is_sent_to_the_hosts_that_lack_it() {
+    let sandbox = Sandbox::new();
+    let run = |options| {
+        sandbox
+            .spawn(&mut on_three_hosts(&sandbox, "", "$HOST", options))
+            .finish()
+    };
+    run("--max-steps 100").succeeds();
+    fs::remove_dir_all(sandbox.path("a")).unwrap();
+    fs::write(sandbox.checkpoint_path("b/run", 100), "damaged").unwrap();
+
+    assert_eq!(
+        count(
+            &run("--max-steps 100 --resume").result(),
+            "resumed_from_step"
+        ),
+        100
+    );
+    for file in [
+        "checkpoints/step-000000100.safetensors",
+        "best.safetensors",
+        "model.safetensors",
+    ] {
+        let [a, b, c] = ["a", "b", "c"]
+            .map(|host| fs::read(sandbox.path(&format!("{host}/run/{file}"))).unwrap());
+        assert!(a == c && b == c, "{file}");
+    }
+    assert_eq!(hash(&run("--resume").result()), undisturbed(&sandbox));
+    for run in ["a/run", "b/run", "c/run"] {
+        sandbox.assert_each_step_once(run, 540);
+    }
+}
+
+#[test]
+fn the_first_host_is_lost_with_its_disk() {
+    let sandbox = Sandbox::new();
+    let mut job = sandbox.spawn(&mut on_three_hosts(
+        &sandbox,
+        "--max-restarts 1 --min-instances 2",
+        "$HOST",
+        "",
+    ));
+    let victim = job.instance(0, 0);
+    let saved = sandbox.await_checkpoint(&mut job, "c/run", 60);
+    kill(victim, Signal::SIGSTOP).unwrap();
+    fs::rename(sandbox.path("a/run"), sandbox.path("a/lost")).unwrap();
+    kill(victim, Signal::SIGKILL).unwrap();
+    let result = job.finish().succeeds().result();
+    assert_eq!(
+        (count(&result, "instances"), hash(&result)),
+        (2, undisturbed(&sandbox))
+    );
+    assert!(count(&result, "resumed_from_step") >= saved);
+    sandbox.assert_each_step_once("b/run", 540);
+}
+
+#[test]
+fn hosts_that_share_a_disk_elect_one_writer() {
+    let sandbox = Sandbox::new();
+    let mut job = sandbox.spawn(&mut on_three_hosts(&sandbox, "", "shared", ""));
+    sandbox.await_checkpoint(&mut job, "shared/run", 20);
+    assert!(
+        file_names(&sandbox.path("shared/run/.writer")).len() <= 2,
+        "the lock, and one writer's folder"
+    );
+    assert_eq!(
+        hash(&job.finish().succeeds().result()),
+        undisturbed(&sandbox)
+    );
+    sandbox.assert_each_step_once("shared/run", 540);
+}
+
+#[test]
+fn hosts_with_different_data_find_out_before_the_first_step() {
+    let sandbox = Sandbox::new();
+    for (host, value) in [("a", 1), ("b", 1), ("c", 2)] {
+        fs::create_dir(sandbox.path(host)).unwrap();
+        fs::write(
+            sandbox.path(host).join("data.csv"),
+            format!("x,label\n0,0\n{value},1\n0,0\n1,1\n"),
+        )
+        .unwrap();
+    }
+    let mut command = on_three_hosts(
+        &sandbox,
+        "",
+        "$HOST",
+        "--model mlp --data data.csv --holdout 0.5",
+    );
+    sandbox
+        .spawn(&mut command)
+        .finish()
+        .fails_once_with("instance 2 does not have the data of instance 0");
+}

@@ -1,0 +1,21 @@
+//! Training and recovery, through the real binary.
+
+#[path = "../common/mod.rs"]
+mod common;
+#[allow(dead_code)]
+#[path = "../cluster/network.rs"]
+mod network;
+
+mod allocation;
+mod chaos;
+mod errors;
+mod fine_tune;
+mod harness;
+mod hosts;
+mod own_loop;
+mod preemption;
+mod pytorch;
+mod report;
+mod restart;
+mod resume;
+mod same_bits;

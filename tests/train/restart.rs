@@ -1,0 +1,88 @@
+//! A lost instance costs time, and nothing else.
+
+use nix::sys::signal::{Signal, kill};
+
+use crate::harness::{SMALL, Sandbox, count, hash};
+
+fn line(launch: &str, options: &str) -> String {
+    format!("--num-replicas 4 {launch} {SMALL} --epochs 6 --checkpoint-every 20 {options}")
+}
+
+#[test]
+fn the_job_names_each_loss_and_carries_on_with_fewer() {
+    let sandbox = Sandbox::new();
+    sandbox.result(&format!("{SMALL} --max-steps 1 --seed 9 --output run"));
+    // A restart must neither refuse the folder nor overwrite it again.
+    let launch = "--num-instances 4 --max-restarts 3 --min-instances 2";
+    let mut job = sandbox.start(&line(launch, "--output run --overwrite"));
+    let mut saved = 0;
+    for (restarts, victim) in [(0, 2), (1, 0)] {
+        let victim = job.instance(victim, restarts);
+        saved = sandbox.await_checkpoint(&mut job, "run", saved + 60);
+        kill(victim, Signal::SIGKILL).unwrap();
+    }
+    let outcome = job.finish();
+    let result = outcome.result();
+    assert!(
+        outcome.stderr.contains("instance 2") && outcome.stderr.contains("instance 0"),
+        "{}",
+        outcome.stderr
+    );
+    assert_eq!(
+        [count(&result, "restarts"), count(&result, "instances")],
+        [2, 2]
+    );
+    assert!(count(&result, "resumed_from_step") >= saved);
+    assert_eq!(
+        hash(&result),
+        hash(&sandbox.result(&line("", "--output calm")))
+    );
+    assert_eq!(
+        sandbox.metric("run", "loss"),
+        sandbox.metric("calm", "loss")
+    );
+}
+
+#[test]
+fn a_job_with_no_output_recovers_too() {
+    let sandbox = Sandbox::new();
+    let job = sandbox.start(&line("--num-instances 2 --max-restarts 1", ""));
+    let victim = job.instance(0, 0);
+    job.wait_for_output("test accuracy", 1);
+    kill(victim, Signal::SIGKILL).unwrap();
+    let result = job.finish().succeeds().result();
+    assert_eq!(
+        [count(&result, "restarts"), count(&result, "instances")],
+        [1, 2]
+    );
+    assert!(count(&result, "resumed_from_step") >= 60, "{result}");
+    assert_eq!(hash(&result), hash(&sandbox.result(&line("", ""))));
+}
+
+#[test]
+fn too_few_instances_end_the_job_and_leave_a_run_to_resume() {
+    let sandbox = Sandbox::new();
+    let mut job = sandbox.start(&line(
+        "--num-instances 3 --max-restarts 5 --min-instances 2",
+        "--output run",
+    ));
+    let mut saved = 0;
+    for restarts in 0..2 {
+        let victim = job.instance(1, restarts);
+        saved = sandbox.await_checkpoint(&mut job, "run", saved + 60);
+        kill(victim, Signal::SIGKILL).unwrap();
+    }
+    let outcome = job.finish();
+    assert_eq!(outcome.status, 137, "{}", outcome.stderr);
+    assert!(
+        outcome.stderr.contains("--min-instances"),
+        "{}",
+        outcome.stderr
+    );
+    assert!(
+        count(
+            &sandbox.result(&line("", "--output run --resume")),
+            "resumed_from_step"
+        ) >= saved
+    );
+}
