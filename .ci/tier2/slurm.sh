@@ -54,7 +54,7 @@ passed=0
 # Usage: check NAME INSTANCES < the output of a job
 check() {
     local result
-    result=$(grep weights_sha256 | tail -n 1)
+    result=$(grep '^{' | tail -n 1)
     [[ $result == *"$weights"* && $result =~ \"instances\":\ ?$2[,}] ]] ||
         { echo "$1: expected $weights from $2 instances, got: $result"; exit 1; }
     passed=$((passed + 1))

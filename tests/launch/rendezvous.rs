@@ -4,10 +4,9 @@ use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
 
-use crate::common::{Run, Running, poprun, wait_for};
+use crate::common::{Finished, Run, Running, poprun, wait_for};
 use crate::{free_port, from_shell, shell, state_of};
 
-const ALL_REDUCE: &str = "bench all-reduce --bytes 8";
 const SHORT_TRAINING: &str = "train --max-steps 3 --json";
 
 fn endless_training(options: &str) -> Running {
@@ -16,13 +15,31 @@ fn endless_training(options: &str) -> Running {
     job
 }
 
+/// Runs `script` as a job in which `program` is the calling test, run again. As an instance,
+/// that makes `$SUMS` all-reduces, or one, and exits.
+fn job_of_this_test(mut launcher: Command, script: &str) -> Finished {
+    if popdist::Scheduler::detect() == Some(popdist::Scheduler::Poprun) {
+        std::process::exit(all_reduce().map_or(9, |()| 0));
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    launcher.env("TESTS", std::env::current_exe().unwrap());
+    let program = format!(r#"program() {{ exec "$TESTS" --exact {test} --nocapture; }}"#);
+    crate::in_shell(launcher, &format!("{program}; {script}")).run()
+}
+
+fn all_reduce() -> popdist::Result<()> {
+    let communicator = popdist::init()?;
+    for _ in 0..std::env::var("SUMS").map_or(1, |count| count.parse().unwrap()) {
+        let mut sum = [communicator.index() as f32];
+        communicator.all_reduce(&mut sum, popdist::Reduction::Sum)?;
+        println!("sum {}", sum[0]);
+    }
+    Ok(())
+}
+
 #[test]
 fn an_instance_that_exits_with_0_before_the_rendezvous_fails_the_job() {
-    let job = shell(
-        "-n 3",
-        &format!("[ $RANK = 2 ] || exec $POPRUN {ALL_REDUCE}"),
-    )
-    .run();
+    let job = job_of_this_test(poprun("-n 3"), "[ $RANK = 2 ] || program");
     job.exits_with(1)
         .fails_once_with("instance 2 ")
         .says("while its peers were waiting");
@@ -30,11 +47,7 @@ fn an_instance_that_exits_with_0_before_the_rendezvous_fails_the_job() {
 
 #[test]
 fn an_instance_that_exits_with_0_before_a_collective_fails_the_job() {
-    let job = shell(
-        "-n 2",
-        &format!("[ $RANK = 0 ] && more=,8; exec $POPRUN {ALL_REDUCE}$more"),
-    )
-    .run();
+    let job = job_of_this_test(poprun("-n 2"), "export SUMS=$((2 - RANK)); program");
     job.exits_with(1)
         .fails_once_with("instance 1 ")
         .says("while its peers were waiting");
@@ -42,11 +55,11 @@ fn an_instance_that_exits_with_0_before_a_collective_fails_the_job() {
 
 #[test]
 fn an_instance_that_never_joins_is_named_after_the_collective_timeout() {
-    let script = format!("[ $RANK = 1 ] && exec sleep 600; exec $POPRUN {ALL_REDUCE}");
-    shell("-n 2 --collective-timeout 1", &script)
-        .run()
-        .exits_with(1)
-        .says("poprun-rs: instance 1 ");
+    let job = job_of_this_test(
+        poprun("-n 2 --collective-timeout 1"),
+        "[ $RANK = 1 ] && exec sleep 600; program",
+    );
+    job.exits_with(1).says("poprun-rs: instance 1 ");
 }
 
 #[test]
@@ -93,11 +106,14 @@ fn bad_input_is_reported_once_and_not_retried() {
 
 #[test]
 fn many_instances_all_reduce_under_the_usual_limit_of_open_files() {
-    let job = from_shell(&format!(
-        r#"ulimit -n 1024; exec "$0" -n 256 --timeout 100 {ALL_REDUCE} --json"#
-    ))
-    .run();
-    assert_eq!(job.succeeds().result()["bytes"], 8);
+    let launcher = from_shell(r#"ulimit -n 1024; exec "$0" -n 256 --timeout 100 "$@""#);
+    let job = job_of_this_test(launcher, "program").succeeds();
+    assert_eq!(
+        job.stdout
+            .matches(&format!("sum {}\n", 255 * 256 / 2))
+            .count(),
+        256
+    );
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn a_job_that_dies_of_the_signal_gets_no_report_and_no_restart() {
 fn user_signals_reach_every_instance_and_the_job_goes_on() {
     let job = shell(
         "-n 2",
-        &format!("trap 'echo one' USR1; trap 'echo two; exit' USR2; {UP_AND_WAIT}"),
+        &format!("trap 'echo one' USR1; trap 'echo two; exit 0' USR2; {UP_AND_WAIT}"),
     )
     .start();
     job.wait_for_output("up", 2);
