@@ -4,10 +4,10 @@
 use std::cell::RefCell;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::os::fd::OwnedFd;
+
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ pub(crate) struct Listener {
 /// Dropping it kills the process that carries it, if there is one.
 pub(crate) struct Link {
     pub outbox: Outbox<ToAgent>,
-    child: Option<Child>,
+    child: Option<Pid>,
     /// The end of ssh's standard error.
     complaints: Rc<RefCell<Tail>>,
 }
@@ -54,11 +54,13 @@ impl Link {
     pub fn local(name: &str, listener: Listener) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let mut command = Command::new(std::env::current_exe()?);
-        command
-            .args([crate::LOCAL_AGENT_FLAG, name])
-            .stdout(OwnedFd::from(theirs));
+        command.args([crate::LOCAL_AGENT_FLAG, name]);
         // It must outlive a launcher that is killed, to clean up.
-        let child = spawn::detached(&mut command, None, None)?;
+        let child = spawn::Detached {
+            streams: [None, Some(theirs.into()), None],
+            ..Default::default()
+        }
+        .start(&command)?;
         ours.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
         tokio::task::spawn_local(async move { listener.end(listener.listen(reader, true).await) });
@@ -75,17 +77,24 @@ impl Link {
             config.options.remote_binary.as_deref(),
             name,
         )?);
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child =
-            spawn::detached(&mut command, Some(Signal::SIGKILL), None).map_err(|error| {
-                io::Error::other(format!("cannot run {} (see --rsh): {error}", config.rsh[0]))
-            })?;
-        let writer = Sender::from_owned_fd(child.stdin.take().expect("it is piped").into())?;
-        let reader = Receiver::from_owned_fd(child.stdout.take().expect("it is piped").into())?;
-        let mut stderr = Receiver::from_owned_fd(child.stderr.take().expect("it is piped").into())?;
+        let ((stdin, writer), (reader, stdout), (stderr, stderr_writer)) =
+            (io::pipe()?, io::pipe()?, io::pipe()?);
+        let writer = Sender::from_owned_fd(writer.into())?;
+        let reader = Receiver::from_owned_fd(reader.into())?;
+        let mut stderr = Receiver::from_owned_fd(stderr.into())?;
+        let streams = [
+            Some(stdin.into()),
+            Some(stdout.into()),
+            Some(stderr_writer.into()),
+        ];
+        let rsh = spawn::Detached {
+            streams,
+            on_our_death: Some(Signal::SIGKILL),
+            cpus: None,
+        };
+        let child = rsh.start(&command).map_err(|error| {
+            io::Error::other(format!("cannot run {} (see --rsh): {error}", config.rsh[0]))
+        })?;
 
         let complaints = Rc::<RefCell<Tail>>::default();
         let tail = Rc::clone(&complaints);
@@ -119,7 +128,7 @@ impl Link {
     }
 
     pub fn pid(&self) -> Option<Pid> {
-        self.child.as_ref().map(spawn::pid_of)
+        self.child
     }
 
     pub fn complaints(&self) -> String {
@@ -129,9 +138,9 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        if let Some(child) = &mut self.child {
-            signals::send_to_group(spawn::pid_of(child), libc::SIGKILL);
-            let _ = child.wait();
+        if let Some(child) = self.child {
+            signals::send_to_group(child, libc::SIGKILL);
+            spawn::wait(child);
         }
     }
 }

@@ -1,12 +1,12 @@
 //! What each instance runs.
 
 use std::ffi::OsString;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::options::Options;
+use crate::sys::spawn::{find_program, is_executable};
 
 /// What each instance runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -82,13 +82,5 @@ fn python_of_own_environment() -> Option<PathBuf> {
 }
 
 fn on_path(name: &Path) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH")?;
-    std::env::split_paths(&path)
-        .map(|folder| folder.join(name))
-        .find(|file| is_executable(file))
-}
-
-fn is_executable(file: &Path) -> bool {
-    file.metadata()
-        .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    find_program(name, std::env::var_os("PATH").as_deref())
 }

@@ -53,6 +53,16 @@ fn each_instance_gets_the_documented_variables() {
 }
 
 #[test]
+fn a_program_is_found_on_the_path_that_the_instance_gets_and_needs_no_hash_bang() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"echo 'echo $# words; yes | head -n 1' >tool; chmod +x tool
+        exec "$0" -x PATH="$PWD:$PATH" tool $(seq 20000)"#;
+    let job = from_shell(script).current_dir(&folder).run().succeeds();
+    assert_eq!(job.stdout, "[0] 20000 words\n[0] y\n");
+    assert_eq!(job.stderr, "", "SIGPIPE ends `yes` silently");
+}
+
+#[test]
 fn the_users_thread_count_is_kept() {
     let job = shell("--threads 2", "echo $OMP_NUM_THREADS")
         .env("OMP_NUM_THREADS", "7")

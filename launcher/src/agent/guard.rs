@@ -12,7 +12,11 @@ pub(crate) fn watch(name: &str) -> io::Result<()> {
     signals::block(&CAUGHT)?;
     let mut command = Command::new(std::env::current_exe()?);
     command.args([crate::REMOTE_AGENT_FLAG, name]);
-    let waited = spawn::detached(&mut command, Some(ORPHANED), None)?.wait();
+    let agent = spawn::Detached {
+        on_our_death: Some(ORPHANED),
+        ..Default::default()
+    };
+    spawn::wait(agent.start(&command)?);
     clean_up(name);
-    waited.map(drop)
+    Ok(())
 }

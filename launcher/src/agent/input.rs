@@ -1,7 +1,7 @@
 //! The launcher's standard input, fed to instance 0 on another host as fast as it reads.
 
 use std::io;
-use std::process::ChildStdin;
+
 use std::rc::Rc;
 
 use tokio::io::AsyncWriteExt;
@@ -14,7 +14,7 @@ use crate::protocol::FromAgent;
 /// Asks for one piece at a time, which the caller is to send on the channel. An empty one, or
 /// dropping the channel, closes the instance's input.
 pub(super) fn feed(
-    stdin: ChildStdin,
+    stdin: io::PipeWriter,
     uplink: Rc<Uplink>,
 ) -> io::Result<mpsc::UnboundedSender<Vec<u8>>> {
     let mut pipe = Sender::from_owned_fd(stdin.into())?;

@@ -1,7 +1,9 @@
 //! One start of a host's instances, until the last process that came of them is gone.
 
+use std::fs::File;
 use std::io;
-use std::process::{Command, Stdio};
+use std::os::fd::OwnedFd;
+use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -85,28 +87,35 @@ impl Run {
             .map_err(|reason| Refusal { reason, status: 2 })?;
         let commands = Commands::new(host, start);
         for (local_index, index) in indices.enumerate() {
-            let mut command = commands.of(index);
-            command.stdin(match (index, host.place) {
-                (0, Place::Local) => Stdio::inherit(),
-                (0, Place::Remote) => Stdio::piped(),
-                _ => Stdio::null(),
-            });
-            self.start_instance(
-                index,
-                &mut command,
-                cpus.as_ref().map(|cpus| cpus[local_index]),
-            )
-            .map_err(|error| cannot_run(index, &command, &error))?;
+            let command = commands.of(index);
+            let cpus = cpus.as_ref().map(|cpus| cpus[local_index]);
+            self.stdin_of(index, host.place)
+                .and_then(|stdin| self.start_instance(index, &command, stdin, cpus))
+                .map_err(|error| cannot_run(index, &command, &error))?;
             // The launcher takes a long silence for a failure.
             tokio::task::yield_now().await;
         }
         Ok(())
     }
 
+    /// `None` is the agent's own, which on the launcher's host is the user's.
+    fn stdin_of(&mut self, index: u32, place: Place) -> io::Result<Option<OwnedFd>> {
+        Ok(match (index, place) {
+            (0, Place::Local) => None,
+            (0, Place::Remote) => {
+                let (reader, writer) = io::pipe()?;
+                self.input = Some(input::feed(writer, Rc::clone(&self.uplink))?);
+                Some(reader.into())
+            }
+            _ => Some(File::open("/dev/null")?.into()),
+        })
+    }
+
     fn start_instance(
         &mut self,
         index: u32,
-        command: &mut Command,
+        command: &Command,
+        stdin: Option<OwnedFd>,
         cpus: Option<CpuSet>,
     ) -> io::Result<()> {
         let (stdout, stdout_writer) = io::pipe()?;
@@ -123,12 +132,17 @@ impl Run {
             Stream::Stderr,
             Rc::clone(&self.uplink),
         )?;
-        let mut child = spawn::detached(
-            command.stdout(stdout_writer).stderr(stderr_writer),
-            Some(Signal::SIGKILL),
+        let streams = [
+            stdin,
+            Some(stdout_writer.into()),
+            Some(stderr_writer.into()),
+        ];
+        let pid = spawn::Detached {
+            streams,
+            on_our_death: Some(Signal::SIGKILL),
             cpus,
-        )?;
-        let pid = spawn::pid_of(&child);
+        }
+        .start(command)?;
         self.instances.push(Instance {
             index,
             pid,
@@ -140,11 +154,8 @@ impl Run {
         });
         self.uplink.send(FromAgent::Started {
             instance: index,
-            pid: child.id(),
+            pid: pid.as_raw() as u32,
         });
-        if let Some(stdin) = child.stdin.take() {
-            self.input = Some(input::feed(stdin, Rc::clone(&self.uplink))?);
-        }
         Ok(())
     }
 

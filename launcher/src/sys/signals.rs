@@ -87,7 +87,7 @@ pub(crate) fn block(signals: &[Signal]) -> io::Result<SigSet> {
     Ok(set)
 }
 
-/// Safe to call between `fork` and `exec`.
+/// Safe to call in a child before `exec`.
 pub(crate) fn restore_default(signal: Signal) {
     // SAFETY: the default action runs no code of ours.
     let _ = unsafe { nix::sys::signal::signal(signal, SigHandler::SigDfl) };

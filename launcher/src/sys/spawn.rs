@@ -1,17 +1,30 @@
 //! Starting a child in a session of its own, where the terminal's signals do not reach it
 //! and it cannot change the terminal by opening `/dev/tty`.
+//!
+//! `posix_spawn` cannot set a parent-death signal, and `fork` copies page tables only for `exec`
+//! to tear them down, which doubles the cost of starting a small program. So the child borrows
+//! this process's memory until it calls `exec`, as with `vfork`.
 
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ffi::{CString, OsStr, OsString, c_char};
 use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::OnceLock;
 
-use nix::sched::{CpuSet, sched_setaffinity};
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::Pid;
+use nix::unistd::{AccessFlags, Pid};
 
 use super::signals;
+
+const CHILD_STACK_BYTES: usize = 64 << 10;
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 static USERS_FILE_LIMIT: OnceLock<(rlim_t, rlim_t)> = OnceLock::new();
 
@@ -23,29 +36,87 @@ pub(crate) fn raise_file_limit() {
     }
 }
 
-/// Starts `command`, to be reaped through [`super::descendants`]. It gets `on_our_death` when
-/// the calling thread ends, so call this on the main thread.
-pub(crate) fn detached(
-    command: &mut Command,
-    on_our_death: Option<Signal>,
-    cpus: Option<CpuSet>,
-) -> io::Result<Child> {
-    let parent = Pid::this();
-    let file_limit = USERS_FILE_LIMIT.get().copied();
-    let prepare = move || {
-        nix::unistd::setsid()?;
-        nix::sys::prctl::set_pdeathsig(on_our_death)?;
-        if Pid::parent() != parent {
-            return Err(io::ErrorKind::BrokenPipe.into());
+/// What a child gets besides its arguments and its environment.
+#[derive(Default)]
+pub(crate) struct Detached {
+    /// Standard input, output and error. `None` is this process's own.
+    pub streams: [Option<OwnedFd>; 3],
+    /// The child gets this when the thread that started it ends, so use the main thread.
+    pub on_our_death: Option<Signal>,
+    pub cpus: Option<CpuSet>,
+}
+
+impl Detached {
+    /// Takes the program, the arguments and the variables from `command`. The caller reaps.
+    pub fn start(self, command: &Command) -> io::Result<Pid> {
+        let environment = environment_of(command);
+        let path = environment.get(OsStr::new("PATH")).map(OsString::as_os_str);
+        let file = find_program(command.get_program().as_ref(), path).ok_or(Errno::ENOENT)?;
+        let file = CString::new(file.as_os_str().as_bytes())?;
+        let words = std::iter::once(command.get_program()).chain(command.get_args());
+        let arguments = CStrings::new(words.map(|word| word.as_bytes().to_vec()))?;
+        let variables = CStrings::new(
+            environment
+                .iter()
+                .map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=')),
+        )?;
+
+        let parent = Pid::this();
+        let mut failure = None;
+        let become_program = || -> nix::Result<Infallible> {
+            self.prepare(parent)?;
+            // SAFETY: these are a C string and two null-terminated arrays of them.
+            unsafe {
+                libc::execvpe(
+                    file.as_ptr(),
+                    arguments.pointers.as_ptr(),
+                    variables.pointers.as_ptr(),
+                )
+            };
+            Err(Errno::last())
+        };
+        let child = Box::new(|| {
+            failure = become_program().err();
+            127
+        });
+        // To run a script that has no `#!` line, `execvpe` copies the arguments to the stack.
+        let mut stack = vec![0; CHILD_STACK_BYTES + size_of_val(&arguments.pointers[..])];
+        let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+        // SAFETY: this thread sleeps until the child has called `exec` or exited, so all that the
+        // child borrows outlives it. The child only makes system calls: it neither allocates,
+        // takes a lock nor recurses. Signals are read from a descriptor, so no handler runs in it.
+        let pid = unsafe { nix::sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) }?;
+        match failure {
+            None => Ok(pid),
+            Some(error) => {
+                wait(pid);
+                Err(error.into())
+            }
         }
-        if let Some(cpus) = &cpus {
+    }
+
+    /// Runs in the child.
+    fn prepare(&self, parent: Pid) -> nix::Result<()> {
+        nix::unistd::setsid()?;
+        nix::sys::prctl::set_pdeathsig(self.on_our_death)?;
+        if Pid::parent() != parent {
+            return Err(Errno::ESRCH);
+        }
+        for (number, stream) in (0..).zip(&self.streams) {
+            if let Some(stream) = stream {
+                // SAFETY: the child has a table of descriptors of its own, so none of ours closes.
+                Errno::result(unsafe { libc::dup2(stream.as_raw_fd(), number) })?;
+            }
+        }
+        if let Some(cpus) = &self.cpus {
             sched_setaffinity(Pid::from_raw(0), cpus)?;
         }
-        if let Some((soft, hard)) = file_limit {
+        if let Some(&(soft, hard)) = USERS_FILE_LIMIT.get() {
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
         }
-        // A shell starts a background job with SIGINT ignored, and the child could not trap it.
+        // Rust ignores SIGPIPE, and a shell starts a background job with SIGINT ignored.
         for signal in [
+            Signal::SIGPIPE,
             Signal::SIGINT,
             Signal::SIGTERM,
             Signal::SIGUSR1,
@@ -53,12 +124,59 @@ pub(crate) fn detached(
         ] {
             signals::restore_default(signal);
         }
-        Ok(SigSet::empty().thread_set_mask()?)
-    };
-    // SAFETY: `prepare` only makes system calls; it neither allocates nor takes a lock.
-    unsafe { command.pre_exec(prepare) }.spawn()
+        SigSet::empty().thread_set_mask()
+    }
 }
 
-pub(crate) fn pid_of(child: &Child) -> Pid {
-    Pid::from_raw(child.id() as i32)
+/// Blocks until the child has ended, and reaps it.
+pub(crate) fn wait(child: Pid) {
+    while nix::sys::wait::waitpid(child, None) == Err(Errno::EINTR) {}
+}
+
+/// The file that a shell with this `PATH` would run.
+pub(crate) fn find_program(name: &Path, path: Option<&OsStr>) -> Option<PathBuf> {
+    if name.as_os_str().as_bytes().contains(&b'/') {
+        return Some(name.into());
+    }
+    let folders = std::env::split_paths(path.unwrap_or(DEFAULT_PATH.as_ref()));
+    folders
+        .map(|folder| Path::new(".").join(folder).join(name))
+        .find(|file| is_executable(file))
+}
+
+pub(crate) fn is_executable(file: &Path) -> bool {
+    nix::unistd::access(file, AccessFlags::X_OK).is_ok() && file.is_file()
+}
+
+fn environment_of(command: &Command) -> BTreeMap<OsString, OsString> {
+    let mut environment: BTreeMap<_, _> = std::env::vars_os().collect();
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => environment.insert(name.into(), value.into()),
+            None => environment.remove(name),
+        };
+    }
+    environment
+}
+
+/// Strings as `exec` takes them.
+struct CStrings {
+    /// Ends with a null pointer.
+    pointers: Vec<*const c_char>,
+    _strings: Vec<CString>,
+}
+
+impl CStrings {
+    fn new(strings: impl Iterator<Item = Vec<u8>>) -> io::Result<Self> {
+        let strings = strings.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        let pointers = strings
+            .iter()
+            .map(|string| string.as_ptr())
+            .chain([std::ptr::null()])
+            .collect();
+        Ok(Self {
+            pointers,
+            _strings: strings,
+        })
+    }
 }
