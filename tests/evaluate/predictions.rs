@@ -7,16 +7,8 @@ use super::*;
 const PREDICT: &str = "predict --model model.onnx --data data.csv";
 
 fn array(workspace: &Workspace, file: &str, name: &str) -> Vec<f32> {
-    let need = InputNeed {
-        name: name.into(),
-        shape: vec![Some(CLASSES)],
-        channels: None,
-        integer: false,
-    };
-    let needs = Needs {
-        inputs: vec![need],
-        ..Needs::default()
-    };
+    let need = InputNeed::new(name, &[CLASSES]);
+    let needs = Needs::of_inputs([need]);
     let set = DataOptions::at(workspace.path(file))
         .load_unlabelled(&needs)
         .unwrap();

@@ -105,8 +105,19 @@ impl ModelFile {
 
     /// What the model asks of its data, as far as its declaration shows.
     pub fn needs(&self) -> Needs {
-        let inputs = self
-            .model
+        let mut needs = Needs::of_inputs(self.input_needs());
+        needs.schema = self.schema.clone();
+        // Keras models often take raw pixels, and those of other tools seldom do.
+        let shapes = self.sample_shapes().filter(|_| self.channels.is_some());
+        needs.scales_input = shapes.is_some_and(|shapes| {
+            self.graph(1, &shapes)
+                .is_ok_and(|graph| scales_input_down(&graph))
+        });
+        needs
+    }
+
+    fn input_needs(&self) -> impl Iterator<Item = InputNeed> {
+        self.model
             .inputs()
             .iter()
             .enumerate()
@@ -118,12 +129,7 @@ impl ModelFile {
                     .as_ref()
                     .and_then(|schema| schema.channels(index))),
                 integer: !port.dtype().is_float(),
-            });
-        Needs {
-            inputs: inputs.collect(),
-            schema: self.schema.clone(),
-            ..Needs::default()
-        }
+            })
     }
 
     /// Loads data to run the model on as it is, with labels that are checked against its outputs.
@@ -147,9 +153,7 @@ impl ModelFile {
     /// The shape of one sample of each input, if the model or its run folder fixes them.
     pub fn sample_shapes(&self) -> Option<Vec<Vec<usize>>> {
         let declared = self
-            .needs()
-            .inputs
-            .into_iter()
+            .input_needs()
             .map(|need| need.shape.into_iter().collect());
         declared.collect::<Option<_>>().or(self
             .schema
@@ -186,6 +190,22 @@ fn open_run(folder: &Path) -> Result<(Model, Schema)> {
     let set = model.set_weights(&tensor_file::read(&weights)?);
     set.with_context(|| format!("{} does not fit the run's model", weights.display()))?;
     Ok((model, info.data))
+}
+
+/// Whether the first thing that the model does to an input is to divide it by 100 or more.
+fn scales_input_down(graph: &Graph) -> bool {
+    graph.nodes().iter().any(|node| {
+        let &[Some(input), Some(operand)] = node.inputs() else {
+            return false;
+        };
+        let factor = || graph.info(operand).ok()?.value()?.to_f32().first().copied();
+        graph.inputs().any(|info| info.id() == input)
+            && match node.op_type() {
+                "Mul" => factor().is_some_and(|factor| factor.abs() <= 0.01),
+                "Div" => factor().is_some_and(|divisor| divisor.abs() >= 100.0),
+                _ => false,
+            }
+    })
 }
 
 fn files_of(path: &Path) -> Vec<PathBuf> {

@@ -16,18 +16,9 @@ fn with_file(extension: &str, content: &[u8], use_file: impl Fn(&Path)) {
 pub fn read_data(extension: &str, content: &[u8]) {
     with_file(extension, content, |path| {
         let options = DataOptions::at(path);
-        let shape = vec![Some(3), Some(5), Some(6)];
-        let image = InputNeed {
-            name: "image".into(),
-            shape,
-            channels: None,
-            integer: false,
-        };
-        let model = Needs {
-            inputs: vec![image],
-            outputs: Some(3),
-            ..Needs::default()
-        };
+        let image = InputNeed::new("image", &[3, 5, 6]);
+        let mut model = Needs::of_inputs([image]);
+        model.outputs = Some(3);
         if let Ok(splits) = options.load_splits(&Needs::default()) {
             splits
                 .test

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
+use unicode_normalization::UnicodeNormalization;
 
 use super::array::Array;
 use super::listed;
@@ -12,6 +13,7 @@ use super::schema::Task;
 
 /// What a model must predict for each sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Target {
     /// One of this many classes.
     Classes(usize),
@@ -79,18 +81,14 @@ impl RawLabels {
     }
 
     fn likely_task(&self, model_width: Option<usize>) -> Task {
-        let mut rows = 0..self.array.rows();
+        let rows = self.array.rows();
+        let count = |fits: &dyn Fn(usize) -> bool| (0..rows).filter(|&row| fits(row)).count();
+        // By most of the rows, so that a damaged label is an error and not a change of task.
         let classes = match (self.array.width(), model_width) {
             _ if self.names.is_some() => true,
             (1, Some(width)) => width > 1,
-            (1, None) => rows.all(|row| is_whole(self.array.get(row, 0))),
-            // By the majority, so that one damaged one-hot row is an error, not a change of task.
-            _ => {
-                2 * rows
-                    .filter(|&row| hot_index(&self.array, row).is_some())
-                    .count()
-                    > self.array.rows()
-            }
+            (1, None) => 20 * count(&|row| !is_whole(self.array.get(row, 0))) < rows,
+            _ => 2 * count(&|row| hot_index(&self.array, row).is_some()) > rows,
         };
         if classes {
             Task::Classification
@@ -236,7 +234,8 @@ impl RawLabels {
             let label = self.array.get(row, 0);
             ensure!(
                 is_whole(label),
-                "label {label} of sample {row} is out of range: a class is a whole number"
+                "label {label} of sample {row} is out of range: a class is a whole number. For \
+                 quantities, give --task regression"
             );
             first_rows.entry(label as i64).or_insert(row);
             ensure!(
@@ -305,6 +304,19 @@ impl Labels {
         (0..self.array.rows()).for_each(|row| sum.update(&(self.class(row) as u32).to_le_bytes()));
         sum.finalize()
     }
+}
+
+/// A warning, if two class names differ only as typing slips make them differ.
+pub fn names_alike(names: &[String]) -> Option<String> {
+    let mut seen = HashMap::new();
+    names.iter().find_map(|name| {
+        let letters = name
+            .trim_end_matches('.')
+            .nfkc()
+            .filter(|letter| !letter.is_whitespace());
+        let other = seen.insert(String::from_iter(letters).to_lowercase(), name)?;
+        Some(format!("{other:?} and {name:?} are taken as two classes"))
+    })
 }
 
 pub fn is_whole(value: f64) -> bool {

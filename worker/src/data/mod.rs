@@ -21,6 +21,8 @@ mod set;
 mod source;
 mod table;
 
+use std::path::Path;
+
 pub use labels::Target;
 pub use number::Sample;
 pub use options::{DataOptions, Splits};
@@ -58,4 +60,11 @@ pub(crate) fn shape_text<T: Copy + Into<Option<usize>>>(shape: &[T]) -> String {
     } else {
         axes.join("×")
     }
+}
+
+/// The folder that a file is in, which is `.` for a bare name.
+pub(crate) fn folder_of(file: &Path) -> &Path {
+    file.parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }

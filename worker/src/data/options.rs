@@ -6,13 +6,16 @@ use anyhow::{Context, Result, ensure};
 
 use super::fit::Fit;
 use super::holdout::{Holdout, Selection};
-use super::labels::{Known, Labels};
+use super::labels::{Known, Labels, names_alike};
 use super::preparation::{Channels, Preparation};
 use super::raw::{RawInput, RawLabels, RawSplit, Request};
 use super::schema::{Needs, Task};
 use super::set::{DataSet, Input};
 use super::source::Source;
 use super::table::Decimal;
+
+const SCALED_TWICE: &str = "the pixels are divided by 255, and the model scales them down again: \
+                            if it takes 0 to 255, give --scale 1";
 
 /// The data options that `train`, `evaluate` and `predict` share.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
@@ -48,6 +51,7 @@ pub struct DataOptions {
 }
 
 /// The data of a training job.
+#[non_exhaustive]
 pub struct Splits {
     /// It always has targets.
     pub train: DataSet,
@@ -242,6 +246,12 @@ impl DataOptions {
         let inputs = fit_inputs(&raw.inputs, needs, &preparation, &mut warnings)
             .with_context(|| format!("cannot use {origin}"))?;
         let selection = Selection::All(rows);
+        if needs.scales_input
+            && preparation.scale.is_none()
+            && inputs.iter().any(|input| input.feed.scaling.divides())
+        {
+            warnings.push(SCALED_TWICE.into());
+        }
         Ok(DataSet {
             task: labels.as_ref().map(|labels| labels.target.task()),
             origin,
@@ -304,15 +314,6 @@ fn fit_inputs(
         .input(raw)
     };
     raw.iter().enumerate().map(fit).collect()
-}
-
-fn names_alike(names: &[String]) -> Option<String> {
-    let mut seen = std::collections::HashMap::new();
-    names.iter().find_map(|name| {
-        let letters = name.trim_end_matches('.').to_lowercase();
-        let other = seen.insert(letters, name)?;
-        Some(format!("{other:?} and {name:?} are taken as two classes"))
-    })
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use unicode_normalization::UnicodeNormalization;
 
 use super::array::Array;
 use super::bytes::Spool;
@@ -94,6 +95,9 @@ pub struct TextLabels {
 
 impl TextLabels {
     pub fn push(&mut self, name: &str) -> Result<()> {
+        // macOS spells é in a file name as two code points, and most other systems as one.
+        let composed = (!name.is_ascii()).then(|| name.nfc().collect::<String>());
+        let name = composed.as_deref().unwrap_or(name);
         if !self.numbers.contains_key(name) {
             ensure!(
                 self.names.len() < CLASSES_MAX,

@@ -7,6 +7,7 @@ use super::preparation::{Channels, Preparation};
 /// What the targets mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Task {
     /// Each sample belongs to one class.
     Classification,
@@ -16,6 +17,7 @@ pub enum Task {
 
 /// What a model asks of its data. The default asks nothing: the model is built to fit the data.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Needs {
     /// The model's inputs, in order.
     pub inputs: Vec<InputNeed>,
@@ -25,10 +27,23 @@ pub struct Needs {
     pub task: Option<Task>,
     /// The data that the model was trained on.
     pub schema: Option<Schema>,
+    /// Whether the model starts by scaling pixels down.
+    pub(crate) scales_input: bool,
+}
+
+impl Needs {
+    /// The needs of a model that has these inputs, and asks nothing else.
+    pub fn of_inputs(inputs: impl IntoIterator<Item = InputNeed>) -> Self {
+        Self {
+            inputs: inputs.into_iter().collect(),
+            ..Self::default()
+        }
+    }
 }
 
 /// One input of a model.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct InputNeed {
     /// The model's name for it.
     pub name: String,
@@ -38,6 +53,18 @@ pub struct InputNeed {
     pub channels: Option<Channels>,
     /// Whether it takes whole numbers, such as token ids.
     pub integer: bool,
+}
+
+impl InputNeed {
+    /// An input that takes floats of a fixed shape.
+    pub fn new(name: &str, shape: &[usize]) -> Self {
+        Self {
+            name: name.into(),
+            shape: shape.iter().copied().map(Some).collect(),
+            channels: None,
+            integer: false,
+        }
+    }
 }
 
 /// The names and preparation of a run's data, kept so that later jobs read new data the same way.

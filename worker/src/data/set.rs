@@ -77,12 +77,6 @@ impl DataSet {
         self.task
     }
 
-    /// Whether any input is divided by 255 only because it is bytes.
-    pub fn scales_bytes(&self) -> bool {
-        self.preparation.scale.is_none()
-            && self.inputs.iter().any(|input| input.feed.scaling.divides())
-    }
-
     /// The needs that a model has once it is trained on this data, given those it had `before`.
     pub fn needs(&self, before: &Needs) -> Needs {
         let need = |(index, input): (usize, &Input)| InputNeed {

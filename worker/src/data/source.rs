@@ -104,7 +104,12 @@ fn open_folder(folder: &Path, request: Request) -> Result<Source> {
     if folders_are_splits && let Some(source) = split_paths(folder, &split_folders)? {
         return Ok(source);
     }
-    if image::holds_images(folder)? {
+    // Loose images beside a table that has the labels are plots, not the data.
+    let has_loose_images = files.iter().any(|file| image::names_image(file));
+    let table_is_the_data = data_files
+        .iter()
+        .any(|file| request.labelled || Split::take_from(&file_name(file)).0 != Split::Whole);
+    if image::any_holds_images(&folders)? || (has_loose_images && !table_is_the_data) {
         let folder = folder.to_owned();
         return Ok(Source::whole(move |request| {
             image::read_folder(&folder, request)

@@ -71,28 +71,9 @@ impl CommonOptions {
         data.warnings()
             .iter()
             .for_each(|warning| instance.console.warn(warning));
-        if data.scales_bytes() && scales_input_down(&graph) {
-            instance.console.warn("the pixels are divided by 255, and the model scales them down again: if it takes 0 to 255, give --scale 1");
-        }
         check_same_data(&data, instance)?;
         Ok(Loaded { graph, data })
     }
-}
-
-/// Whether the first thing that the model does to an input is to divide it by 100 or more.
-fn scales_input_down(graph: &Graph) -> bool {
-    graph.nodes().iter().any(|node| {
-        let &[Some(input), Some(operand)] = node.inputs() else {
-            return false;
-        };
-        let factor = || graph.info(operand).ok()?.value()?.to_f32().first().copied();
-        graph.inputs().any(|info| info.id() == input)
-            && match node.op_type() {
-                "Mul" => factor().is_some_and(|factor| factor.abs() <= 0.01),
-                "Div" => factor().is_some_and(|divisor| divisor.abs() >= 100.0),
-                _ => false,
-            }
-    })
 }
 
 /// Each host reads its own copy of the data, and shards of different copies would add up to nonsense.

@@ -7,9 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use tempfile::NamedTempFile;
 
-use crate::data::DataSet;
+use crate::data::{DataSet, folder_of};
 use crate::metrics::best_class;
 use crate::scoring::Column;
 
@@ -45,7 +44,8 @@ pub struct Writer<'a> {
     content: Content,
     columns: &'a [Column],
     data: &'a DataSet,
-    file: BufWriter<NamedTempFile>,
+    /// It has no name, so a job that is killed leaves nothing behind.
+    file: BufWriter<File>,
     /// The members of an `.npz` file, which are joined at the end.
     members: Vec<File>,
     rows_written: usize,
@@ -60,16 +60,8 @@ impl<'a> Writer<'a> {
     ) -> Result<Self> {
         let create = || {
             ensure!(!path.is_dir(), "it is a folder");
-            let folder = path
-                .parent()
-                .filter(|folder| *folder != "")
-                .unwrap_or(Path::new("."));
-            let mut builder = tempfile::Builder::new();
-            let file = BufWriter::new(
-                builder
-                    .permissions(Permissions::from_mode(0o666))
-                    .tempfile_in(folder)?,
-            );
+            let folder = folder_of(path);
+            let file = BufWriter::new(tempfile::tempfile_in(folder)?);
             let mut writer = Self {
                 path,
                 content,
@@ -174,7 +166,13 @@ impl<'a> Writer<'a> {
             if !self.members.is_empty() {
                 self.join_members()?;
             }
-            let file = self.file.into_inner().map_err(|error| error.into_error())?;
+            let mut whole = self.file.into_inner().map_err(|error| error.into_error())?;
+            let mut builder = tempfile::Builder::new();
+            let mut file = builder
+                .permissions(Permissions::from_mode(0o666))
+                .tempfile_in(folder_of(path))?;
+            whole.rewind()?;
+            std::io::copy(&mut whole, file.as_file_mut())?;
             file.as_file().sync_all()?;
             file.persist(path).map_err(|error| error.error)?;
             anyhow::Ok(())

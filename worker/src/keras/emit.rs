@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use ndarray::{ArrayD, ArrayViewD};
 
-use super::layer::{Kernels, Kind, Norm, Padding, Window};
-use super::nodes::{Attributes, Flow, Id, Nodes};
+use super::convolution::window_attributes;
+use super::layer::{Kind, Norm};
+use super::nodes::{Flow, Id, Nodes};
 
 pub struct Call<'a> {
     pub nodes: &'a mut Nodes,
@@ -104,7 +105,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn weight(&self, name: &str, rank: usize) -> Result<ArrayViewD<'a, f32>> {
+    pub fn weight(&self, name: &str, rank: usize) -> Result<ArrayViewD<'a, f32>> {
         let weight = self
             .weights
             .get(name)
@@ -118,7 +119,7 @@ impl<'a> Call<'a> {
     }
 
     /// A vector among the weights as a variable, if the layer has it.
-    fn vector(&mut self, name: &str) -> Result<Option<Id>> {
+    pub fn vector(&mut self, name: &str) -> Result<Option<Id>> {
         let vector = self
             .weights
             .contains_key(name)
@@ -128,7 +129,7 @@ impl<'a> Call<'a> {
     }
 
     /// An input with this many spatial axes, in ONNX's order.
-    fn image(&mut self, x: Flow, axes: usize) -> Result<Flow> {
+    pub fn image(&mut self, x: Flow, axes: usize) -> Result<Flow> {
         ensure!(
             x.rank == axes + 2,
             "its input has {} axes instead of {}",
@@ -159,52 +160,6 @@ impl<'a> Call<'a> {
                 })
             }
         })
-    }
-
-    fn convolution(&mut self, x: Flow, kernels: Kernels, window: &Window) -> Result<Flow> {
-        let axes = window.size.len();
-        let (mut x, bias) = (self.image(x, axes)?, self.vector("bias")?);
-        let mut attributes = window_attributes(window);
-        attributes.push(("dilations", integers(&window.dilations).into()));
-        let (kernel, groups) = match kernels {
-            Kernels::Ordinary { groups } => (self.kernel("kernel", axes)?, groups.into()),
-            Kernels::Depthwise => self.depthwise_kernel("kernel", axes)?,
-            Kernels::Separable => {
-                let (kernel, groups) = self.depthwise_kernel("depthwise_kernel", axes)?;
-                attributes.push(("group", groups.into()));
-                x = self
-                    .nodes
-                    .map("Conv", x, &[kernel], std::mem::take(&mut attributes));
-                (self.kernel("pointwise_kernel", axes)?, 1)
-            }
-        };
-        attributes.push(("group", groups.into()));
-        Ok(self.nodes.map(
-            "Conv",
-            x,
-            &Vec::from_iter([kernel].into_iter().chain(bias)),
-            attributes,
-        ))
-    }
-
-    /// Keras has `[window…, inputs, outputs]`, and ONNX `[outputs, inputs, window…]`.
-    fn kernel(&mut self, name: &str, axes: usize) -> Result<Id> {
-        let kernel = self.weight(name, axes + 2)?;
-        Ok(self
-            .nodes
-            .variable(name, kernel.permuted_axes(kernel_order(axes))))
-    }
-
-    /// Keras has `[window…, channels, multiplier]`: a convolution with a group for each channel.
-    fn depthwise_kernel(&mut self, name: &str, axes: usize) -> Result<(Id, i64)> {
-        let kernel = self.weight(name, axes + 2)?;
-        let (window, channels) = kernel.shape().split_at(axes);
-        let merged = kernel.to_shape([window, &[1, channels[0] * channels[1]]].concat())?;
-        Ok((
-            self.nodes
-                .variable(name, merged.view().permuted_axes(kernel_order(axes))),
-            channels[0] as i64,
-        ))
     }
 
     /// The scale and shift of a normalisation, which are constants where the layer has none.
@@ -352,46 +307,4 @@ impl<'a> Call<'a> {
             Ok(merged)
         }
     }
-}
-
-fn kernel_order(axes: usize) -> Vec<usize> {
-    [axes + 1, axes].into_iter().chain(0..axes).collect()
-}
-
-fn integers(values: &[u16]) -> Vec<i64> {
-    values.iter().map(|&value| value.into()).collect()
-}
-
-fn window_attributes(window: &Window) -> Attributes {
-    let Window {
-        size,
-        strides,
-        dilations,
-        padding,
-    } = window;
-    let spans = size
-        .iter()
-        .zip(dilations)
-        .map(|(&size, &dilation)| i64::from(size - 1) * i64::from(dilation));
-    let pads = |before: fn(i64) -> i64| {
-        let pads = spans
-            .clone()
-            .map(before)
-            .chain(spans.clone().map(|span| span - before(span)));
-        ("pads", Vec::from_iter(pads).into())
-    };
-    let padding = match padding {
-        Padding::Valid => None,
-        Padding::Causal => Some(pads(|span| span)),
-        Padding::Same if strides.iter().all(|&stride| stride == 1) => Some(pads(|span| span / 2)),
-        // With a stride, the padding depends on the input's size, which may be left open.
-        Padding::Same => Some(("auto_pad", "SAME_UPPER".into())),
-    };
-    [
-        ("kernel_shape", integers(size).into()),
-        ("strides", integers(strides).into()),
-    ]
-    .into_iter()
-    .chain(padding)
-    .collect()
 }

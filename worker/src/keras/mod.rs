@@ -1,6 +1,7 @@
 //! Keras models, from `.h5` and `.keras` files of Keras 2 and 3, translated to ONNX.
 
 mod activation;
+mod convolution;
 mod emit;
 mod layer;
 mod network;

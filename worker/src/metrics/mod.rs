@@ -12,7 +12,7 @@ pub use self::report::Metrics;
 
 /// The running totals of some samples. Tallies merge in any order to the same result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
+pub(crate) struct Tally {
     samples: u64,
     among_top_five: u64,
     /// The count of each pair of a true and a predicted class that occurred.
@@ -110,7 +110,7 @@ fn softmax_parts(logits: &[f32]) -> (usize, f64) {
 }
 
 /// The likeliest class of a sample, and its probability.
-pub fn best_class(logits: &[f32]) -> (usize, f32) {
+pub(crate) fn best_class(logits: &[f32]) -> (usize, f32) {
     let (best, total) = softmax_parts(Logits::new(logits).as_slice());
     (best, total.recip() as f32)
 }

@@ -11,6 +11,7 @@ const MATRIX_CLASSES_MAX: usize = 1024;
 const TABLE_CLASSES_MAX: usize = 30;
 
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Metrics {
     pub samples: u64,
     pub correct: Option<u64>,
@@ -24,6 +25,7 @@ pub struct Metrics {
 }
 
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct ClassMetrics {
     pub top5_accuracy: f64,
     /// `None` for a class that was never predicted.
@@ -35,13 +37,14 @@ pub struct ClassMetrics {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
 pub struct ErrorMetrics {
     pub mse: f64,
     pub mae: f64,
 }
 
 impl Tally {
-    pub fn finish(&self, target: Target) -> Result<Metrics> {
+    pub(crate) fn finish(&self, target: Target) -> Result<Metrics> {
         if let Some(row) = self.first_non_finite {
             bail!(
                 "the loss of sample {row} is NaN or infinite: check its values and the model's weights"

@@ -126,20 +126,16 @@ fn an_ambiguous_channel_order_is_reported_and_can_be_stated() {
 
 #[test]
 fn arrays_are_found_by_the_names_of_a_models_inputs() {
-    let inputs = ["input_ids", "attention_mask"].map(|name| InputNeed {
-        shape: vec![None],
-        integer: true,
-        ..input(name, &[])
-    });
-    let mut needs = Needs {
-        inputs: inputs.into(),
-        ..Needs::default()
-    };
+    let mut needs =
+        Needs::of_inputs(["input_ids", "attention_mask"].map(|name| InputNeed::new(name, &[])));
+    for need in &mut needs.inputs {
+        (need.shape, need.integer) = (vec![None], true);
+    }
     let options = options(fixture("text.npz"), "");
     let set = options.load_unlabelled(&needs).unwrap();
     assert_eq!(samples::<i64>(&set, 0), [(1 << 40) + 1, 5, 6, 7]);
     assert_eq!(samples::<i64>(&set, 1), [1, 0, 1, 1]);
-    needs.inputs.push(input("token_type_ids", &[2]));
+    needs.inputs.push(InputNeed::new("token_type_ids", &[2]));
     assert_refused(
         options.load_unlabelled(&needs),
         &["token_type_ids", "input_ids"],

@@ -79,10 +79,8 @@ fn mean_and_std_apply_to_each_channel_and_are_remembered() {
         [0, 192, 384].map(|index| samples::<f32>(&set, 0)[index]),
         corner
     );
-    let needs = Needs {
-        schema: Some(set.schema()),
-        ..takes("x", &[12, 16, 3])
-    };
+    let mut needs = takes("x", &[12, 16, 3]);
+    needs.schema = Some(set.schema());
     assert_eq!(
         samples::<f32>(&options(folder.path(), "").load_test(&needs).unwrap(), 0)[..3],
         corner
@@ -160,10 +158,8 @@ fn a_class_that_is_absent_shifts_no_other() {
         .load_splits(&Needs::default())
         .unwrap();
     assert_eq!(classes(&splits.test.unwrap()), [2]);
-    let nameless = Needs {
-        outputs: Some(3),
-        ..takes("x", &[1, 12, 16])
-    };
+    let mut nameless = takes("x", &[1, 12, 16]);
+    nameless.outputs = Some(3);
     assert_refused(
         options(folder.path(), "").load_test(&nameless),
         &["--classes"],

@@ -26,35 +26,16 @@ fn options(data: impl AsRef<Path>, more: &str) -> DataOptions {
     Line::parse_from(words.into_iter().chain(more.split_whitespace())).options
 }
 
-fn input(name: &str, shape: &[usize]) -> InputNeed {
-    let shape = shape.iter().copied().map(Some).collect();
-    InputNeed {
-        name: name.into(),
-        shape,
-        channels: None,
-        integer: false,
-    }
-}
-
 /// The needs of a model with one input.
 fn takes(name: &str, shape: &[usize]) -> Needs {
-    Needs {
-        inputs: vec![input(name, shape)],
-        ..Needs::default()
-    }
+    Needs::of_inputs([InputNeed::new(name, shape)])
 }
 
 /// The needs of a model that was trained on `set`.
 fn trained_on(set: &DataSet) -> Needs {
-    let (schema, outputs) = (
-        Some(set.schema()),
-        set.target().map(|target| target.width()),
-    );
-    Needs {
-        schema,
-        outputs,
-        ..takes("x", set.inputs()[0].shape())
-    }
+    let mut needs = set.needs(&Needs::default());
+    needs.outputs = set.target().map(|target| target.width());
+    needs
 }
 
 fn training_split(data: impl AsRef<Path>, more: &str) -> anyhow::Result<DataSet> {

@@ -16,7 +16,7 @@ def arrays() -> None:
     counting = np.arange(24).reshape(3, 2, 4)
     typed = {
         f"{name}_{order}{code}": np.asarray(counting, dtype=mark + code, order=order)
-        for code in "i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split()
+        for code in ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
         for name, mark, order in [("little", "<", "C"), ("big", ">", "F")]
     }
     np.savez_compressed(FIXTURES / "types.npz", y=[2, 0, 1], **typed)

@@ -170,6 +170,8 @@ fn a_run_finds_its_columns_and_classes_by_name() {
             (vec![7.0, 8.0], 2)
         );
     }
+    let unlabelled = options(folder.write("new.csv", "a,b\n7,8\n"), "--label kind");
+    assert_eq!(unlabelled.load_unlabelled(&needs).unwrap().len(), 1);
     assert_refused(new("a,kind\n1,cat\n").load_test(&needs), &["column \"b\""]);
     assert_refused(
         new("a,b,kind\n1,2,owl\n").load_test(&needs),
@@ -193,4 +195,39 @@ fn a_large_table_is_read_whole_through_its_spool() {
 fn swapped_class_names_change_the_fingerprint() {
     let print = |content| table(content, "").unwrap().fingerprint();
     assert_ne!(print("a,y\n1,cat\n2,dog\n"), print("a,y\n1,dog\n2,cat\n"));
+}
+
+#[test]
+fn class_names_that_look_alike_are_joined_or_reported() {
+    let set = table("a,y\n1,café\n2,cafe\u{301}\n3,tea\n", "").unwrap();
+    assert_eq!((classes(&set), set.warnings()), (vec![0, 0, 1], &[][..]));
+    for slip in ["Tea", "tea.", "ｔｅａ"] {
+        let set = table(format!("a,y\n1,tea\n2,{slip}\n"), "").unwrap();
+        assert!(set.warnings()[0].contains("two classes"), "{slip}");
+    }
+}
+
+#[test]
+fn one_fraction_among_classes_is_an_error_and_not_a_regression() {
+    let content = format!("a,y\n{}1,0.5\n", "1,0\n2,1\n".repeat(20));
+    assert_refused(
+        table(content, ""),
+        &["label 0.5 of sample 40", "--task regression"],
+    );
+}
+
+#[test]
+fn a_plot_beside_the_tables_is_not_the_data() {
+    let folder = Folder::new();
+    folder.write("train.csv", "a,y\n1,0\n2,1\n");
+    folder.write("test.csv", "a,y\n3,1\n");
+    folder.copy("plot.png", "noise.png");
+    let needs = trained_on(&training_split(folder.path(), "").unwrap());
+    assert_eq!(
+        samples::<f32>(
+            &options(folder.path(), "").load_unlabelled(&needs).unwrap(),
+            0
+        ),
+        [3.0]
+    );
 }

@@ -22,21 +22,9 @@ fn arrays(network: &str, needs: &Needs) -> DataSet {
 }
 
 fn expected(network: &str, index: usize, column: &Column) -> Vec<f32> {
-    let shape = column.shape.iter().copied().map(Some).collect();
-    let need = InputNeed {
-        name: format!("output_{index}"),
-        shape,
-        channels: None,
-        integer: false,
-    };
+    let need = InputNeed::new(&format!("output_{index}"), &column.shape);
     let mut values = vec![0.0; SAMPLES * column.width()];
-    let set = arrays(
-        network,
-        &Needs {
-            inputs: vec![need],
-            ..Needs::default()
-        },
-    );
+    let set = arrays(network, &Needs::of_inputs([need]));
     set.copy_inputs(0, 0..SAMPLES, &mut values).unwrap();
     values
 }
@@ -145,4 +133,21 @@ fn a_cut_file_is_refused() {
             assert!(refusal(&path).contains(name));
         }
     }
+}
+
+#[test]
+fn scaling_pixels_twice_is_warned_of() {
+    let folder = tempfile::tempdir().unwrap();
+    let batch = folder.path().join("test_batch.bin");
+    std::fs::write(&batch, [0; 3073]).unwrap();
+    let warnings = |name| {
+        let needs = ModelFile::open(&fixture(name)).unwrap().needs();
+        DataOptions::at(&batch)
+            .load_test(&needs)
+            .unwrap()
+            .warnings()
+            .concat()
+    };
+    assert!(warnings("rescaling_3.keras").contains("--scale 1"));
+    assert_eq!(warnings("cifar_2.h5"), "");
 }

@@ -111,9 +111,11 @@ def save(name: str, build: Build, suffix: str = "") -> None:
         if expected is None:
             expected = outputs
             names = [x.name for x in model.inputs] if len(inputs) > 1 else ["x"]
-            arrays = dict(zip(names, inputs)) | {f"output_{i}": y for i, y in enumerate(outputs)}
+            arrays = dict(zip(names, inputs, strict=True)) | {
+                f"output_{i}": y for i, y in enumerate(outputs)
+            }
             np.savez(FIXTURES / f"{name}.npz", **arrays)
-        for ours, theirs in zip(outputs, expected):
+        for ours, theirs in zip(outputs, expected, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
         for extension in ["h5", "keras"]:
             model.save(FIXTURES / f"{name}{suffix}_{version}.{extension}")
@@ -130,5 +132,7 @@ if __name__ == "__main__":
     cifar = tf_keras.Sequential([tf_keras.Input((32, 32, 3)), *small, tf_keras.layers.Dense(10)])
     randomise(cifar)
     cifar.save(FIXTURES / "cifar_2.h5")
+    rescaling = keras.Sequential([keras.Input((32, 32, 3)), keras.layers.Rescaling(1 / 255)])
+    rescaling.save(FIXTURES / "rescaling_3.keras")
     unsupported(keras).save(FIXTURES / "unsupported.h5")
     classifier("input")(keras).save_weights(FIXTURES / "only.weights.h5")

@@ -27,14 +27,14 @@ fn names_unread_image(path: &Path) -> bool {
     .contains(&&*extension(path))
 }
 
-/// Whether there is an image in this folder or in one of its folders.
-pub fn holds_images(folder: &Path) -> Result<bool> {
-    let mut found = false;
-    walk(folder, &mut Vec::new(), &mut |file| {
-        found = names_image(file);
-        Ok(!found)
-    })?;
-    Ok(found)
+/// Whether there is an image anywhere under these folders.
+pub fn any_holds_images(folders: &[PathBuf]) -> Result<bool> {
+    for folder in folders {
+        if !walk(folder, &mut Vec::new(), &mut |file| Ok(!names_image(file)))? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Visits the files of a tree in order, for as long as `visit` returns true.

@@ -4,5 +4,5 @@ mod decode;
 mod folder;
 mod transform;
 
-pub use folder::{ImageFiles, holds_images, names_image, read_folder, read_one};
+pub use folder::{ImageFiles, any_holds_images, names_image, read_folder, read_one};
 pub use transform::Transform;

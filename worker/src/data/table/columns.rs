@@ -155,7 +155,16 @@ impl Choice {
         ignored: &[usize],
         has_header: bool,
     ) -> Result<()> {
-        if let Some(label) = &request.options.label {
+        // New rows to predict for have no labels, whatever the command that trained on them said.
+        let can_do_without = |label: &str| {
+            !request.labelled && !self.features.is_empty() && self.find(label).is_empty()
+        };
+        if let Some(label) = request
+            .options
+            .label
+            .as_ref()
+            .filter(|label| !can_do_without(label))
+        {
             let names = if self.find(label).is_empty() {
                 label.split(',').collect()
             } else {
