@@ -14,7 +14,7 @@ mkdir -p "$peers"
         micromamba create -y -q -p "$peers/env" -c conda-forge \
             python=3.12 pytorch-cpu 'torchvision=*=cpu*' numpy pip
     fi
-    for package in onnx onnxruntime onnxscript safetensors h5py; do
+    for package in onnx onnxruntime onnxscript safetensors h5py timm transformers; do
         if ! compgen -G "$peers/env/lib/python3.*/site-packages/$package" > /dev/null; then
             "$peers/env/bin/pip" install -q "$package"
         fi

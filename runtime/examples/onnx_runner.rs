@@ -6,6 +6,7 @@ use poprun_runtime::ndarray::ArrayD;
 use poprun_runtime::onnx::Model;
 use poprun_runtime::*;
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -13,7 +14,8 @@ const USAGE: &str = "usage: onnx_runner MODEL INPUTS ACTION
   outputs FILE          write the outputs, named 0, 1, …
   gradients FILE        write each weight's gradient of sum(first output × the input `probe`)
   export FILE           write the graph for these inputs as a new model
-  time THREADS SECONDS  print the median seconds of a run";
+  time THREADS SECONDS  print the median seconds of a run
+  profile THREADS       print the milliseconds that each kind of op takes in a run";
 
 type Outcome<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -48,6 +50,7 @@ fn run(arguments: &[&str]) -> Outcome {
             Model::from_graph(&graph)?.to_bytes()?,
         )?),
         ["time", threads, seconds] => time(&graph, &inputs, threads.parse()?, seconds.parse()?),
+        ["profile", threads] => profile(&graph, &inputs, threads.parse()?),
         _ => Err(USAGE.into()),
     }
 }
@@ -137,6 +140,23 @@ fn time(graph: &Graph, inputs: &NamedTensors, threads: usize, seconds: f64) -> O
     }
     times.sort_by(f64::total_cmp);
     println!("{}", times[times.len() / 2]);
+    Ok(())
+}
+
+fn profile(graph: &Graph, inputs: &NamedTensors, threads: usize) -> Outcome {
+    const RUNS: usize = 10;
+    let mut session = inference(graph, threads)?;
+    feed(&mut session, graph, inputs)?;
+    session.run()?;
+    session.start_trace();
+    (0..RUNS).try_for_each(|_| session.run())?;
+    let mut totals = BTreeMap::<_, f64>::new();
+    for span in session.finish_trace() {
+        *totals.entry(span.name).or_default() += span.duration.as_secs_f64() * 1e3 / RUNS as f64;
+    }
+    for (name, milliseconds) in totals {
+        println!("{milliseconds:8.2} {name}");
+    }
     Ok(())
 }
 

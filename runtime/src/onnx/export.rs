@@ -1,20 +1,12 @@
 //! From a [`Graph`] to a [`Model`] that uses only ONNX's own ops.
 
-use super::{Model, Op, Port, tensors};
+use super::{Model, OWN_LOSSES, Op, Port, tensors};
 use crate::error::{Result, ensure};
 use crate::graph::Role;
 use crate::{Attribute, Attributes, DType, Graph, TensorId, TensorInfo};
 use ndarray::{Array1, arr0, arr1};
 use std::collections::HashSet;
 use std::sync::Arc;
-
-const OWN_LOSSES: [&str; 5] = [
-    "CrossEntropyLoss",
-    "IdentityLoss",
-    "L1Loss",
-    "MseLoss",
-    "NllLoss",
-];
 
 impl Model {
     /// What the marked outputs of `graph` depend on, with its variables' initial values.

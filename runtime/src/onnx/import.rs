@@ -31,6 +31,7 @@ impl Model {
     pub fn graph(&self, shapes: &[Vec<usize>]) -> Result<Graph> {
         let declared = self.declared_shapes(shapes)?;
         let mut model = self.clone();
+        model.fuse();
         model.prune();
         let as_declared = model.import(&declared, None)?;
         if declared == shapes {

@@ -19,6 +19,7 @@
 mod attention;
 mod export;
 mod external;
+mod fusion;
 mod head;
 mod import;
 mod proto;
@@ -41,6 +42,15 @@ use crate::Graph;
 const OWN_OPSET: i64 = 20;
 /// The file format's version that came with that opset.
 const OWN_IR_VERSION: i64 = 9;
+
+/// The runtime's ops that ONNX lacks.
+pub(crate) const OWN_LOSSES: [&str; 5] = [
+    "CrossEntropyLoss",
+    "IdentityLoss",
+    "L1Loss",
+    "MseLoss",
+    "NllLoss",
+];
 
 /// An input or output, as the model declares it.
 #[derive(Clone, Debug, PartialEq)]

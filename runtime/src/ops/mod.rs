@@ -156,3 +156,17 @@ pub(crate) fn lower(
     }
     Ok(outputs)
 }
+
+#[cfg(test)]
+mod tests {
+    /// The page's table chooses the ONNX node tests that run, so an op left out would go untested.
+    #[test]
+    fn the_manual_lists_every_op_of_onnx() {
+        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/models.md");
+        let page = std::fs::read_to_string(page).unwrap();
+        let is_listed = |name: &&str| page.contains(&format!(" `{name}` "));
+        let names = super::FAMILIES.iter().copied().flatten().map(|op| op.name);
+        let own: Vec<_> = names.filter(|name| !is_listed(name)).collect();
+        assert_eq!(own, crate::onnx::OWN_LOSSES);
+    }
+}

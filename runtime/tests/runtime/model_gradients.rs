@@ -3,6 +3,7 @@
 use crate::support::{check_gradients, random, spaced};
 use poprun_runtime::ndarray::{ArrayD, arr0, arr1, arr2};
 use poprun_runtime::*;
+use std::collections::HashMap;
 
 /// Checks `op` on `values` and then `constants`, and again with the first value's axes reversed
 /// in memory.
@@ -202,6 +203,52 @@ fn normalisation() {
     check_gradients(&[random(&[4, 6], 1)], &|builder, x| {
         builder.op("Dropout", x, none())
     });
+}
+
+#[test]
+fn attention_with_shared_heads_and_a_query_that_sees_nothing() -> Result<()> {
+    let mut model = onnx::Model::new();
+    let values = [("q", 4), ("k", 2), ("v", 2)].map(|(name, width)| {
+        model.add_input(name, DType::F32, &[Some(1), Some(3), Some(width)]);
+        random(&[1, 3, width], name.as_bytes()[0].into())
+    });
+    model.add_constant(
+        "mask",
+        arr2(&[[true], [false], [true]])
+            .broadcast((3, 3))
+            .unwrap()
+            .to_owned(),
+    );
+    let heads = none().with("q_num_heads", 2).with("kv_num_heads", 1);
+    let attributes = heads.with("is_causal", true).with("softcap", 2.0);
+    model.add_node("Attention", &["q", "k", "v", "mask"], &["y"], attributes);
+    model.add_output("y");
+    let graph = model.graph(&values.each_ref().map(|value| value.shape().to_vec()))?;
+
+    // The same nodes, on variables.
+    check_gradients(&values, &|builder, x| {
+        let mut ids: HashMap<_, _> = graph
+            .inputs()
+            .map(TensorInfo::id)
+            .zip(x.iter().copied())
+            .collect();
+        for node in graph.nodes() {
+            let mut inputs = Vec::new();
+            for id in node.inputs().iter().flatten() {
+                let info = graph.info(*id)?;
+                if let (false, Some(value)) = (ids.contains_key(id), info.value()) {
+                    ids.insert(*id, builder.constant(&format!("c{id:?}"), value.clone())?);
+                }
+                inputs.push(ids[id]);
+            }
+            ids.insert(
+                node.outputs()[0],
+                builder.op(node.op_type(), &inputs, node.attributes().clone())?,
+            );
+        }
+        Ok(ids[&graph.outputs()[0]])
+    });
+    Ok(())
 }
 
 #[test]

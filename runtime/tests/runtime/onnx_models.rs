@@ -93,6 +93,45 @@ fn shape_arithmetic_is_folded_away() -> Result<()> {
 }
 
 #[test]
+fn a_written_out_layer_norm_and_gelu_become_one_op_each() -> Result<()> {
+    let written_out = |axis: i64| {
+        let mut model = Model::new();
+        model.add_input("x", DType::F32, &[None, Some(6)]);
+        for (name, value) in [
+            ("½", 0.5),
+            ("1", 1.0),
+            ("√2", 2f32.sqrt()),
+            ("2", 2.0),
+            ("ε", 0.1),
+        ] {
+            model.add_constant(name, arr0(value));
+        }
+        model.add_constant("axes", arr1(&[axis]));
+        model.add_weight("scale", random(&[6], 1));
+        model.add_weight("bias", random(&[6], 2));
+        let program = "m ReduceMean x axes; c Sub x m; s Pow c 2; v ReduceMean s axes; r Add v ε; \
+            d Sqrt r; n Div c d; p Mul n scale; h Add p bias; \
+            q Div h √2; e Erf q; g Add e 1; t Mul h g; y Mul t ½";
+        for line in program.split("; ") {
+            let words: Vec<_> = line.split(' ').collect();
+            model.add_node(words[1], &words[2..], &words[..1], none());
+        }
+        model.add_output("y");
+        model
+    };
+    let op_types = |model: &Model| {
+        let graph = model.graph(&[vec![2, 6]]).unwrap();
+        Vec::from_iter(graph.nodes().iter().map(|node| node.op_type().to_owned()))
+    };
+    // Only -1 is known to be the last axis, so 1 gives the same layer norm op by op.
+    let (fused, plain, x) = (written_out(-1), written_out(1), random(&[2, 6], 3));
+    assert_eq!(op_types(&fused), ["LayerNormalization", "Gelu"]);
+    assert_eq!(op_types(&plain).len(), 10);
+    assert_close(&predict(&fused, x.clone())?, &predict(&plain, x)?, 1e-6);
+    Ok(())
+}
+
+#[test]
 fn a_small_model_cannot_ask_for_a_huge_tensor() {
     let mut model = single_op("Relu", &[None], none());
     model.add_constant("shape", arr1(&[1i64 << 15, 1 << 15]));
