@@ -27,7 +27,9 @@ def seeded():
 def export(module, inputs, folder, *, symbolic=True, **options):
     path = folder / "model.onnx"
     if symbolic and options["dynamo"]:
-        options["dynamic_shapes"] = [{0: torch.export.Dim.DYNAMIC}] * len(inputs)
+        # With a fixed length, the exporter would cut the table of positions down to it.
+        axes = [0, 1] if "input_ids" in inputs else [0]
+        options["dynamic_shapes"] = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(inputs)
     elif symbolic:
         options["dynamic_axes"] = {name: {0: "batch"} for name in inputs}
     torch.onnx.export(module, tuple(inputs.values()), path, input_names=list(inputs), **options)
@@ -138,16 +140,13 @@ def small_vit():
     return randomized(torchvision.models.VisionTransformer(32, 8, **sizes))
 
 
-def small_bert(family=transformers.BertModel):
+def small_bert():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    config = family.config_class(vocab_size=50, num_hidden_layers=1, **sizes)
-    # PyTorch never trains the padding token's embedding, which ONNX does not record.
-    return randomized(Encoder(family(config, add_pooling_layer=False)))
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    return randomized(Encoder(transformers.BertModel(config, add_pooling_layer=False)))
 
 
-@pytest.mark.parametrize(
-    ("dynamo", "opset"), [(False, 14), (False, 17), (True, 18), (True, 20), (True, 23)]
-)
+@pytest.mark.parametrize(("dynamo", "opset"), [(False, 14), (False, 17), (True, 18), (True, 23)])
 @pytest.mark.parametrize("name", ["vit", "bert"])
 def test_transformers(name, dynamo, opset, tmp_path):
     if name == "vit":
@@ -156,8 +155,7 @@ def test_transformers(name, dynamo, opset, tmp_path):
         module, inputs = small_bert(), sentences(3, 11, 50)
     path = export(module, inputs, tmp_path, dynamo=dynamo, opset_version=opset)
     check_outputs(path, inputs)
-    if name == "bert" or not dynamo:
-        check_gradients(path, module, inputs)
+    check_gradients(path, module, inputs)
 
 
 @pytest.mark.parametrize("opset", range(9, 21))

@@ -15,7 +15,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 });
 
 fn len(shape: &[usize]) -> usize {
-    shape.iter().fold(1, |len, &size| size.max(1).saturating_mul(len))
+    shape
+        .iter()
+        .fold(1, |len, &size| size.max(1).saturating_mul(len))
 }
 
 fn exercise(bytes: &[u8]) -> Result<()> {
@@ -26,14 +28,25 @@ fn exercise(bytes: &[u8]) -> Result<()> {
         return Ok(());
     }
     let graph = model.graph(&shapes)?;
-    let computed = graph.nodes().iter().flat_map(Node::outputs).chain(graph.outputs());
-    if computed.map(|&id| len(graph.info(id).unwrap().shape())).sum::<usize>() > MOST_COMPUTED_ELEMENTS {
+    let computed = graph
+        .nodes()
+        .iter()
+        .flat_map(Node::outputs)
+        .chain(graph.outputs());
+    if computed
+        .map(|&id| len(graph.info(id).unwrap().shape()))
+        .sum::<usize>()
+        > MOST_COMPUTED_ELEMENTS
+    {
         return Ok(());
     }
     let _ = run(graph);
     let _ = model.replace_head(&shapes, 3, 0);
     let _ = model.to_bytes();
-    shapes.iter_mut().filter_map(|shape| shape.first_mut()).for_each(|batch| *batch = 3);
+    shapes
+        .iter_mut()
+        .filter_map(|shape| shape.first_mut())
+        .for_each(|batch| *batch = 3);
     model.graph(&shapes).map(drop)
 }
 
@@ -48,7 +61,8 @@ fn run(graph: Graph) -> Result<()> {
     let mut builder = Builder::from(graph);
     let loss = builder.identity_loss(output, Reduction::Sum)?;
     let (graph, flow) = (builder.finish(), DataFlow::new(1));
-    let mut session = TrainingSession::new(&graph, loss, Sgd::new(0.1), flow, options, Local::new(1))?;
+    let mut session =
+        TrainingSession::new(&graph, loss, Sgd::new(0.1), flow, options, Local::new(1))?;
     fill(&mut session, &graph)?;
     session.run()
 }

@@ -18,6 +18,9 @@ impl Model {
             "the graph has no output; mark one with `Builder::output`"
         );
         let fixed = Self::transcribe(graph)?;
+        if !fixed.takes_another_batch_size(graph.batch_size()) {
+            return Ok(fixed);
+        }
         let mut open = fixed.clone();
         open.open_batch(graph);
         Ok(match open.declared_outputs() {
@@ -71,6 +74,17 @@ impl Model {
             model.add_standard(op, graph)?;
         }
         Ok(model)
+    }
+
+    fn takes_another_batch_size(&self, own: usize) -> bool {
+        let grown = |port: &Port| {
+            let sizes = port.shape.iter().flatten().enumerate();
+            sizes
+                .map(|(axis, &size)| size + usize::from(axis == 0 && size == own))
+                .collect()
+        };
+        self.graph(&self.inputs.iter().map(grown).collect::<Vec<_>>())
+            .is_ok()
     }
 
     /// Makes the first axis of the inputs symbolic, and has reshapes follow it.

@@ -89,6 +89,7 @@ impl Model {
             builder: Builder::from(self.empty_graph(shapes)),
             ids: HashMap::new(),
             opset: self.opset,
+            folded: 0,
         };
         for (port, shape) in self.inputs.iter().zip(shapes) {
             let id = importer.builder.input(&port.name, port.dtype, shape)?;
@@ -134,6 +135,8 @@ pub(super) struct Importer {
     pub(super) builder: Builder,
     pub(super) ids: HashMap<String, TensorId>,
     pub(super) opset: i64,
+    /// The elements of all constants that ops have made.
+    folded: usize,
 }
 
 impl Importer {
@@ -183,6 +186,24 @@ impl Importer {
         ))
     }
 
+    /// Constants stay in memory, so those from `first` on join a total that has a limit too.
+    fn count_constants(&mut self, first: usize) -> Result<()> {
+        let graph = self.builder.graph();
+        let constants = graph.tensors[first..]
+            .iter()
+            .filter_map(|info| info.value());
+        self.folded += constants
+            .map(|value| value.shape().iter().product::<usize>())
+            .sum::<usize>();
+        ensure!(
+            graph
+                .size_limit
+                .is_none_or(|limit| self.folded / 4 <= limit),
+            "the constants that the model computes are out of proportion to its inputs and weights"
+        );
+        Ok(())
+    }
+
     fn add(
         &mut self,
         op: &Op,
@@ -199,7 +220,9 @@ impl Importer {
         if let Some(original) = original {
             original.adapt(self, op, &mut inputs)?;
         }
+        let known = self.builder.graph().tensors.len();
         let outputs = self.add_upgraded(op, inputs, count)?;
+        self.count_constants(known)?;
         for (name, id) in op.outputs.iter().zip(outputs) {
             if !name.is_empty() {
                 self.define(name, id)?;

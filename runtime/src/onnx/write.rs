@@ -7,11 +7,13 @@ use super::proto::{
 use super::read::MOST_BYTES;
 use super::{Initializer, Model, Op, Port, tensors};
 use crate::error::{Result, ensure};
+use crate::tensor::checked_len;
 use crate::{Attribute, Attributes};
 use prost::Message;
 
 /// Two choices of the batch size and of any other symbolic size, which most models accept.
 const TRIAL_SIZES: [[usize; 2]; 2] = [[2, 224], [3, 448]];
+const MOST_TRIAL_ELEMENTS: usize = 1 << 26;
 
 impl Model {
     /// The model as an ONNX file, weights included. Equal models give equal bytes.
@@ -59,7 +61,14 @@ impl Model {
                 axes.map(|(axis, size)| size.unwrap_or(sizes[axis.min(1)]))
                     .collect()
             };
-            self.graph(&self.inputs.iter().map(shape).collect::<Vec<_>>())
+            let shapes: Vec<Vec<usize>> = self.inputs.iter().map(shape).collect();
+            for shape in &shapes {
+                ensure!(
+                    checked_len(shape)? <= MOST_TRIAL_ELEMENTS,
+                    "its inputs have too many symbolic sizes to work out its outputs' shapes"
+                );
+            }
+            self.graph(&shapes)
         });
         let (first, second) = (first?, second?);
         let declare = |(index, port): (usize, &Port)| {

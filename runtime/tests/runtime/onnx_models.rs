@@ -141,6 +141,28 @@ fn a_small_model_cannot_ask_for_a_huge_tensor() {
 }
 
 #[test]
+fn a_small_model_cannot_ask_for_many_large_constants() {
+    let mut model = single_op("Relu", &[None], none());
+    model.add_constant("shape", arr1(&[1i64 << 22]));
+    for name in ["a", "b", "c", "d", "e"] {
+        model.add_node("ConstantOfShape", &["shape"], &[name], none());
+        model.add_output(name);
+    }
+    assert_refused(model.graph(&[vec![1]]), &["`e`", "out of proportion"]);
+}
+
+#[test]
+fn a_graph_that_mixes_its_samples_is_exported_for_its_own_batch_size() -> Result<()> {
+    let graph =
+        single_op("Softmax", &[None, Some(3)], none().with("axis", 0)).graph(&[vec![4, 3]])?;
+    assert_eq!(
+        Model::from_graph(&graph)?.inputs()[0].shape(),
+        [Some(4), Some(3)]
+    );
+    Ok(())
+}
+
+#[test]
 fn an_index_outside_a_table_is_an_error() -> Result<()> {
     let mut builder = Builder::new();
     let table = builder.variable("table", random(&[5, 2], 1))?;
