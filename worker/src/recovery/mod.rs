@@ -13,10 +13,11 @@ mod preemption;
 mod restore;
 mod settings;
 mod store;
+pub(crate) mod unpacked;
 mod writer;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -96,7 +97,7 @@ impl Recovery {
         let options = options.setting("replica count", topology.num_total_replicas());
         let console = Console::new(communicator.index() == 0, false);
         let token = agree_on_start(communicator, &options)?;
-        let scratch = std::env::var_os("POPRUN_SCRATCH").map(|path| Path::new(&path).join("run"));
+        let scratch = scratch_folder().map(|path| path.join("run"));
         let root = options.folder.clone().or(scratch);
         let cadence = match (&root, options.every_steps) {
             (None, _) => Cadence::Never,
@@ -235,6 +236,11 @@ impl Recovery {
             checkpoint.step
         )
     }
+}
+
+/// The launcher's folder on this host, which lasts through the job's restarts, if it may have any.
+fn scratch_folder() -> Option<PathBuf> {
+    std::env::var_os("POPRUN_SCRATCH").map(PathBuf::from)
 }
 
 /// Checks that all instances were given the same run, and returns a token for this start of it.

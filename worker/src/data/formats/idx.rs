@@ -8,13 +8,15 @@ use flate2::bufread::MultiGzDecoder;
 use crate::data::array::Array;
 use crate::data::bytes::{Bytes, expand};
 use crate::data::number::{ByteOrder, Element};
+use crate::recovery::unpacked;
 
 pub fn read(file: &Bytes) -> Result<Array> {
     let (element, shape, data);
     if file.starts_with(&[0x1f, 0x8b]) {
         let mut stream = MultiGzDecoder::new(&file[..]);
         (element, shape) = header(&mut stream)?;
-        data = expand(stream, file.len(), element.bytes_for(&shape)? as u64)?;
+        let claimed = element.bytes_for(&shape)? as u64;
+        data = unpacked::or_kept(file, || expand(stream, file.len(), claimed))?;
     } else {
         (element, shape) = header(&mut &file[..])?;
         let (start, length) = (4 + 4 * shape.len(), element.bytes_for(&shape)?);

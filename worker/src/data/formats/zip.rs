@@ -6,6 +6,7 @@ use rawzip::{CompressionMethod, ZipArchive, ZipArchiveEntryWayfinder, ZipSliceAr
 use std::rc::Rc;
 
 use crate::data::bytes::{Bytes, expand};
+use crate::recovery::unpacked;
 
 const DAMAGED: &str = "it is truncated, or not a zip archive";
 
@@ -47,11 +48,10 @@ impl Member {
                 let (start, _) = entry.compressed_data_range();
                 self.archive.get_ref().claim(start as usize, packed.len())
             }
-            CompressionMethod::DEFLATE => expand(
-                entry.verifying_reader(DeflateDecoder::new(packed)),
-                packed.len(),
-                self.size(),
-            ),
+            CompressionMethod::DEFLATE => unpacked::or_kept(packed, || {
+                let stream = entry.verifying_reader(DeflateDecoder::new(packed));
+                expand(stream, packed.len(), self.size())
+            }),
             other => bail!("it is compressed with {other}, and only deflate is read"),
         }
     }
