@@ -48,6 +48,30 @@ fn the_page_stands_alone_and_names_stay_text() {
 }
 
 #[test]
+fn a_damaged_line_is_left_out_with_a_warning() {
+    let sandbox = Sandbox::new();
+    sandbox.result("train --json --max-steps 3 --output run");
+    let path = sandbox.path("run/metrics.jsonl");
+    fs::write(
+        &path,
+        fs::read_to_string(&path)
+            .unwrap()
+            .replacen("loss", "lost", 1)
+            .trim_end(),
+    )
+    .unwrap();
+    sandbox
+        .run("report run")
+        .succeeds()
+        .says("left out 1 damaged line");
+    assert!(
+        fs::read_to_string(sandbox.path("run/report.html"))
+            .unwrap()
+            .contains("steps<dd>3<")
+    );
+}
+
+#[test]
 fn a_folder_that_holds_no_run_is_an_error() {
     Sandbox::new()
         .run("report .")

@@ -92,6 +92,14 @@ fn each_option_changes_the_weights() {
 }
 
 #[test]
+fn a_batch_larger_than_the_data_is_the_whole_data() {
+    let sandbox = Sandbox::new();
+    let [whole, huge] = [1438, 1_000_000]
+        .map(|size| hash(&sandbox.result(&format!("train --json --epochs 2 --batch-size {size}"))));
+    assert_eq!(huge, whole);
+}
+
+#[test]
 fn the_files_of_a_run_do_not_depend_on_the_layout() {
     let sandbox = Sandbox::new();
     let [one, three] = [1, 3].map(|instances| {

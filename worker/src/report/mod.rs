@@ -40,22 +40,28 @@ struct Finished {
 
 pub fn run(options: &Options, console: Console) -> Result<()> {
     let path = options.folder.join(REPORT);
-    let page = page::render(&read(&options.folder)?);
+    let page = page::render(&read(&options.folder, console)?);
     std::fs::write(&path, page).with_context(|| format!("cannot write {}", path.display()))?;
     console.say(path.display());
     Ok(())
 }
 
-fn read(folder: &Path) -> Result<Run> {
+fn read(folder: &Path, console: Console) -> Result<Run> {
     let info = RunInfo::read(folder)?;
     let path = folder.join(metrics::FILE);
     let text = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
     let records: Vec<_> = metrics::parse(&text).map(|(record, _)| record).collect();
     ensure!(
         !records.is_empty(),
-        "{} records no step yet",
+        "{} has no line that records a step",
         path.display()
     );
+    if let damaged @ 1.. = metrics::lines(&text).count() - records.len() {
+        console.warn(format_args!(
+            "left out {damaged} damaged line(s) of {}",
+            path.display()
+        ));
+    }
     let result = std::fs::read(folder.join(RESULT)).ok();
     let result = result.and_then(|text| serde_json::from_slice::<Finished>(&text).ok());
     let class_names = serde_json::to_value(&info.data)?["class_names"].take();

@@ -54,12 +54,16 @@ pub struct InstanceSeconds {
     pub waiting: f64,
 }
 
+/// The lines of `text` that are not blank.
+pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split(|&byte| byte == b'\n')
+        .map(<[u8]>::trim_ascii)
+        .filter(|line| !line.is_empty())
+}
+
 /// The records in `text`, each with its line. One that a kill cut short is passed over.
 pub fn parse(text: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
-    let whole = text
-        .split_inclusive(|&byte| byte == b'\n')
-        .filter(|line| line.ends_with(b"\n"));
-    whole.filter_map(|line| Some((serde_json::from_slice(line).ok()?, line)))
+    lines(text).filter_map(|line| Some((serde_json::from_slice(line).ok()?, line)))
 }
 
 pub struct MetricsLog {
@@ -78,7 +82,7 @@ impl MetricsLog {
         let (mut lines, mut events) = (Vec::new(), Vec::new());
         tensorboard::append_header(&mut events);
         for (record, line) in parse(&old).take_while(|(record, _)| record.step <= steps) {
-            lines.extend(line);
+            lines.extend(line.iter().chain(b"\n"));
             tensorboard::append_record(&mut events, &record);
         }
         // New files, so that what a straggler still appends goes to nameless ones.

@@ -38,12 +38,9 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     options.check_output_spares_model()?;
     let source = Source::open(&options.model)?;
     let data = options.data.load_splits(&source.needs())?;
-    let model = source.fit(
-        &data.train,
-        options.batch_size,
-        options.seed,
-        options.new_head,
-    )?;
+    // Rows that no sample can ever fill would cost memory and time.
+    let rows = options.batch_size.min(data.train.len());
+    let model = source.fit(&data.train, rows, options.seed, options.new_head)?;
     introduce(instance, &model, &data);
     // The folder comes last, so that a mistake in the data or the model leaves none behind.
     let mut trainer = prepare(options, instance, &model, &data)?;
