@@ -1,7 +1,7 @@
 """Fine-tunes timm's pretrained ResNet-18 on a folder of Fashion-MNIST images, with one command.
 
 Usage: "$(benches/setup.sh)/env/bin/python" benches/fine_tune.py FOLDER
-It needs `pip install timm`, which downloads the model. It fails unless the test accuracy passes 85%.
+It needs `pip install timm`, which downloads the model. It fails unless the accuracy passes 85%.
 """
 
 import json
