@@ -5,6 +5,7 @@ It fails if an output differs from ONNX Runtime's, or a speed is below the targe
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -15,14 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime  # type: ignore[import-untyped]
+import onnxruntime
+from harness import ROOT, hardware, medians, print_table
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "poprun-rs"
 TARGET = 0.7
+TOLERANCE = 1e-4
 Inputs = dict[str, NDArray[Any]]
 
 
@@ -34,7 +36,9 @@ def resnet18(batch: int) -> tuple[Path, Inputs]:
 
         model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
         example, axes = (torch.zeros(2, 3, 224, 224),), [{0: torch.export.Dim.DYNAMIC}]
-        program = torch.onnx.export(model, example, input_names=["x"], dynamic_shapes=axes)
+        program = torch.onnx.export(
+            model, example, input_names=["x"], dynamic_shapes=axes, verbose=False
+        )
         assert program is not None
         CACHE.mkdir(parents=True, exist_ok=True)
         program.save(path)
@@ -48,20 +52,25 @@ def minilm(batch: int) -> tuple[Path, Inputs]:
     return Path(path), {"input_ids": tokens, **masks}
 
 
-def time_theirs(model: Path, inputs: Inputs, threads: int, seconds: float) -> tuple[float, Any]:
-    """The median seconds of a run, and the output. The session's threads end with the call."""
+def reference(model: Path, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model, options)
-    output, times = session.run(None, inputs)[0], list[float]()
+    return onnxruntime.InferenceSession(model, options)
+
+
+def time_reference(model: Path, inputs: Inputs, threads: int, seconds: float) -> float:
+    """The median seconds of a run. The session's threads end with the call."""
+    session, times = reference(model, threads), list[float]()
+    session.run(None, inputs)
     while sum(times) < seconds:
         start = time.perf_counter()
         session.run(None, inputs)
         times.append(time.perf_counter() - start)
-    return statistics.median(times), output
+    return statistics.median(times)
 
 
-def compare(name: str, model: Path, inputs: Inputs, options: argparse.Namespace) -> bool:
+def compare(model: Path, inputs: Inputs, options: argparse.Namespace) -> tuple[float, float, float]:
+    """Our seconds for a run, theirs, and the difference as a share of the largest output."""
     with tempfile.TemporaryDirectory() as folder:
         given, result = Path(folder, "inputs"), Path(folder, "outputs")
         save_file(inputs, given)
@@ -69,21 +78,16 @@ def compare(name: str, model: Path, inputs: Inputs, options: argparse.Namespace)
         def call(*action: object) -> bytes:
             return subprocess.check_output([options.runner, model, given, *map(str, action)])
 
-        ours, theirs = [], []
-        for _ in range(options.rounds):
-            ours.append(float(call("time", options.threads, options.seconds)))
-            seconds, want = time_theirs(model, inputs, options.threads, options.seconds)
-            theirs.append(seconds)
-        call("outputs", result)
-        error = float(np.abs(load_file(result)["0"] - want).max() / np.abs(want).max())
+        contenders = {
+            "ours": lambda: float(call("time", options.threads, options.seconds)),
+            "theirs": lambda: time_reference(model, inputs, options.threads, options.seconds),
+        }
+        seconds = medians(contenders, options.rounds)
         if options.profile:
             print(call("profile", options.threads).decode(), file=sys.stderr)
-
-    batch = len(want)
-    speed, reference = batch / statistics.median(ours), batch / statistics.median(theirs)
-    ratio = speed / reference
-    print(f"| {name} | {batch} | {speed:.0f} | {reference:.0f} | {ratio:.2f} | {error:.1e} |")
-    return ratio >= TARGET and error <= 1e-4
+        call("outputs", result)
+        got, [want] = load_file(result)["0"], reference(model, options.threads).run(None, inputs)
+    return seconds["ours"], seconds["theirs"], float(np.abs(got - want).max() / np.abs(want).max())
 
 
 def build_runner() -> Path:
@@ -104,13 +108,17 @@ def main() -> None:
     options.runner = options.runner or build_runner()
 
     models = {"ResNet-18, 224×224": resnet18, "MiniLM-L6, 128 tokens": minilm}
-    cases = [(name, *load(size)) for name, load in models.items() for size in options.batch_sizes]
-    print(f"ONNX Runtime {onnxruntime.__version__}, {options.threads} threads\n")
-    print("| Model | Batch | Ours, samples/s | ONNX Runtime | Ratio | Largest difference |")
-    print("|---|---|---|---|---|---|")
-    passed = [compare(*case, options) for case in cases]
-    if not all(passed):
-        sys.exit(f"a model is below {TARGET} of ONNX Runtime's speed, or differs by more than 1e-4")
+    rows, passed = [], True
+    for (name, load), batch in itertools.product(models.items(), options.batch_sizes):
+        model, inputs = load(batch)
+        ours, theirs, error = compare(model, inputs, options)
+        speeds = [f"{batch / ours:.0f}", f"{batch / theirs:.0f}", f"{theirs / ours:.2f}"]
+        rows.append([name, str(batch), *speeds, f"{error:.1e}"])
+        passed &= theirs / ours >= TARGET and error <= TOLERANCE
+    print(f"{hardware()}, {options.threads} threads, ONNX Runtime {onnxruntime.__version__}\n")
+    print_table(["Model", "Batch", "Ours, samples/s", "ONNX Runtime", "Ratio", "Difference"], rows)
+    if not passed:
+        sys.exit(f"a ratio is below {TARGET}, or a difference is above {TOLERANCE}")
 
 
 if __name__ == "__main__":
