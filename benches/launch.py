@@ -54,7 +54,7 @@ def kill_one(job: subprocess.Popen[bytes]) -> float:
 
 
 def time_from_kill_to_exit(launcher: list[str]) -> float:
-    with start_job([*launcher, "sh", "-c", "echo $$; exec sleep 60"]) as job:
+    with start_job([*launcher, "bash", "-c", "echo $BASHPID; exec sleep 60"]) as job:
         started = kill_one(job)
         if job.wait() == 0:
             sys.exit(f"{launcher[0]} did not notice the kill")
@@ -62,8 +62,8 @@ def time_from_kill_to_exit(launcher: list[str]) -> float:
 
 
 def time_from_kill_to_restart(launcher: list[str]) -> float:
-    script = '[ "$TORCHELASTIC_RESTART_COUNT" = 0 ] && echo $$ && exec sleep 60; echo again'
-    with start_job([*launcher, "--max-restarts", "1", "sh", "-c", script]) as job:
+    script = '[ "$TORCHELASTIC_RESTART_COUNT" = 0 ] && echo $BASHPID && exec sleep 60; echo again'
+    with start_job([*launcher, "--max-restarts", "1", "bash", "-c", script]) as job:
         started = kill_one(job)
         assert job.stdout is not None
         if not all(b"again" in job.stdout.readline() for _ in range(INSTANCES)):
