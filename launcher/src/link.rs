@@ -175,12 +175,12 @@ pub(crate) fn setup(
     beacon: Option<Beacon>,
 ) -> io::Result<ToAgent> {
     let mut variables = Vec::new();
-    let mut folder = None;
+    let mut folder: Option<OsString> = None;
     if beacon.is_some() {
         variables.extend(
             std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_forwarded)),
         );
-        folder = Some(working_folder()?);
+        variables.push(("PWD".into(), folder.insert(working_folder()?).clone()));
     }
     if let Some(columns) = io::stderr().is_terminal().then(terminal_columns) {
         variables.push(("POPRUN_TERMINAL_COLUMNS".into(), columns.to_string().into()));

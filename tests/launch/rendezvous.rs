@@ -97,6 +97,23 @@ fn a_suspended_training_job_resumes_without_a_timeout() {
 }
 
 #[test]
+fn training_is_saved_though_ctrl_c_also_ends_the_reader_of_its_output() {
+    let folder = tempfile::tempdir().unwrap();
+    let (reader, writer) = std::io::pipe().unwrap();
+    let mut launcher = poprun("-n 2 train --epochs 1000000 --output run");
+    let job = launcher.current_dir(&folder).stdout(writer).start();
+    job.wait_for_output("epoch", 1);
+    // Holding the agent back gives the launcher time to see the closed pipe.
+    let agent = crate::parent_of(job.instance(1, 0));
+    kill(agent, Signal::SIGSTOP).unwrap();
+    job.signal(Signal::SIGINT);
+    drop(reader);
+    std::thread::sleep(std::time::Duration::from_millis(400));
+    kill(agent, Signal::SIGCONT).unwrap();
+    job.finish().exits_with(130).says("--resume");
+}
+
+#[test]
 fn bad_input_is_reported_once_and_not_retried() {
     let job = poprun("-n 3 --max-restarts 3 train --data /no/such/data")
         .run()

@@ -126,17 +126,19 @@ impl Relay {
         let mut ticker = silence::ticker(self.config.options.timeout());
         loop {
             let status = tokio::select! {
+                biased;
                 received = signals.next() => self.on_signal(received.signal),
                 message = from_leader.recv() => match message {
                     Some(message) => self.on_leader(message),
                     None => self.fail("node 0 has gone"),
                 },
-                (_, heard) = self.fleet.next() => self.on_agent(heard),
                 _ = ticker.tick() => self.on_tick(),
                 report = self.console.next_report() => match report {
                     output::Report::Failed(message) => self.fail(&message),
+                    _ if self.was_interrupted => None,
                     _ => Some(Ending::Signal(libc::SIGPIPE).status()),
                 },
+                (_, heard) = self.fleet.next() => self.on_agent(heard),
             };
             if let Some(status) = status {
                 return status;

@@ -207,10 +207,10 @@ impl<'a> Attempt<'a> {
             biased;
             received = self.job.signals.next() => self.on_own_signal(received.signal).await,
             event = next_event(&mut self.coordinator) => self.on_rendezvous(event),
-            report = self.job.console.next_report() => self.blame.failed(match report {
-                output::Report::Failed(message) => Cause::Launcher(message),
-                _ => Cause::OutputClosed,
-            }),
+            report = self.job.console.next_report() => match report {
+                output::Report::Failed(message) => self.blame.failed(Cause::Launcher(message)),
+                _ => self.on_output_closed(),
+            },
             () = until(deadline) => {}
             _ = self.job.ticker.tick() => self.on_tick(),
             (host, heard) = self.job.fleet.next() => match heard {
@@ -238,6 +238,13 @@ impl<'a> Attempt<'a> {
             );
         }
         if output::is_stdout_closed() {
+            self.on_output_closed();
+        }
+    }
+
+    /// Ctrl-C also kills a `tee` that reads the output, which must not keep the job from saving.
+    fn on_output_closed(&mut self) {
+        if self.job.interrupted_by.is_none() {
             self.blame.failed(Cause::OutputClosed);
         }
     }
