@@ -3,6 +3,18 @@
 //! The C library's `rep movsb` does not ask for such lines early enough, and on some CPUs it is
 //! ten times slower between a page-aligned ring and what `malloc` returns.
 
+/// Asks for `bytes` to be brought into the cache.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing but the cache.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().cast()) };
+    }
+}
+
 /// Like `copy_from_slice`.
 #[inline]
 pub fn copy(target: &mut [u8], source: &[u8]) {

@@ -5,6 +5,8 @@ use std::fmt;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use serde::{Deserialize, Serialize};
 
+use crate::copy::prefetch;
+
 /// A type that collectives carry: `f32`, `f64`, `f16`, `bf16`, `i32`, `i64` or `u8`.
 pub trait Element: sealed::Sealed {}
 
@@ -186,8 +188,26 @@ fn ordered<T: Arithmetic>(target: &mut [u8], source: &[u8], left: Left, f: impl 
     }
 }
 
+/// The source has usually just been written by another core, so it is asked for early.
 #[inline(always)]
 fn update<T: Arithmetic>(target: &mut [u8], source: &[u8], f: impl Fn(T, T) -> T) {
+    const BLOCK: usize = 256;
+    const BLOCKS_AHEAD: usize = 8;
+    let (targets, target_rest) = target.as_chunks_mut::<BLOCK>();
+    let (sources, source_rest) = source.as_chunks::<BLOCK>();
+    for (index, (target, source)) in targets.iter_mut().zip(sources).enumerate() {
+        if let Some(later) = sources.get(index + BLOCKS_AHEAD) {
+            prefetch(later);
+        }
+        // The copy tells the compiler that the blocks are apart, so that it vectorises them.
+        let source = *source;
+        update_each(target, &source, &f);
+    }
+    update_each(target_rest, source_rest, &f);
+}
+
+#[inline(always)]
+fn update_each<T: Arithmetic>(target: &mut [u8], source: &[u8], f: impl Fn(T, T) -> T) {
     let targets = target.chunks_exact_mut(size_of::<T>());
     for (own, other) in targets.zip(source.chunks_exact(size_of::<T>())) {
         let value = f(

@@ -55,16 +55,11 @@ def test_collectives(instances, transport):
     assert output.count("all checks passed") == instances
 
 
-def test_a_mismatch_is_an_exception_on_every_instance():
-    output = run(*launcher(2), *program("faults.py", "mismatch"))
-    assert output.count("JobFailed: instances disagree: instance 0 called all_reduce(1 x f64") == 2
-
-
 def test_an_instance_that_raises_is_the_one_reported():
     finished = attempt(*launcher(3), *program("faults.py", "raise"))
-    report = finished.stderr[finished.stderr.rindex("error:") :]
+    report = finished.stderr[finished.stderr.rindex("poprun-rs: ") :]
     assert finished.returncode == 1
-    assert "instance 1" in report and "ZeroDivisionError" in report
+    assert report.startswith("poprun-rs: instance 1") and "ZeroDivisionError" in report
 
 
 @pytest.fixture
@@ -98,3 +93,9 @@ def test_a_forked_child_does_not_hide_a_death(pair):
     waiter, parent = pair("fork")
     parent.kill()
     assert waiter.stdout.readline().startswith("JobFailed: instance 1 died")
+
+
+def test_a_mismatch_is_an_exception_on_every_instance(pair):
+    for instance in pair("mismatch"):
+        expected = "JobFailed: instances disagree: instance 0 called all_reduce(1 x f64, sum)"
+        assert instance.stdout.readline().startswith(expected)

@@ -7,7 +7,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::lane::Lane;
+use super::{lane::Lane, yielding::offer_core};
 use crate::{
     Error, Failure, FailureKind, Result,
     coordinator::{NOTICE_AFTER, seconds},
@@ -125,14 +125,17 @@ impl Driver<'_> {
         stall.polls = stall.polls.saturating_add(1);
         let is_shm = || peer.is_some_and(|peer| matches!(self.links.get(peer), Link::Shm(_)));
         match self.session.peers[self.session.index()].cores {
-            Cores::Rationed => return false,
-            Cores::Own if stall.polls <= SPINS && is_shm() => std::hint::spin_loop(),
-            _ if stall.since.get_or_insert_with(Instant::now).elapsed() > YIELD_FOR => {
-                return false;
+            Cores::Rationed => false,
+            Cores::Own if stall.polls <= SPINS && is_shm() => {
+                std::hint::spin_loop();
+                true
             }
-            _ => std::thread::yield_now(),
+            _ => {
+                let now = Instant::now();
+                now - *stall.since.get_or_insert(now) <= YIELD_FOR
+                    && offer_core(now, &self.session.config.topology)
+            }
         }
-        true
     }
 
     fn set_sleeping(&mut self, peers: [Option<usize>; 2], sleeping: bool) {

@@ -8,6 +8,7 @@ mod messages;
 mod replicas;
 mod tuning;
 mod values;
+mod yielding;
 
 use std::{
     collections::HashMap,

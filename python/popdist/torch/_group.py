@@ -16,9 +16,11 @@ from popdist.torch._messages import Mailbox
 from popdist.torch._work import Work, Worker
 
 Tensors = list[Tensor]
+Rows = list[Tensors] | Tensors
 
 
-# PyTorch's stubs overload these methods for callers; an implementation gets only the list forms.
+# Most methods have two forms: lists with an options object, or one tensor with a root or a
+# reduction in the options' place. PyTorch's stubs spell them as overloads.
 # mypy: disable-error-code="override, assignment"
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, communicator: _core.Communicator) -> None:
@@ -28,21 +30,21 @@ class ProcessGroup(dist.ProcessGroup):
         self._mailboxes: dict[int, Mailbox] = {}
         self._name = self._description = ""
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        op = _op(opts)
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
+        tensors, op = _listed(tensors), _op(opts)
         return self._run(_tensors.all_reduce, [(each, op) for each in tensors], tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        calls = [(each, _op(opts), opts.rootRank) for each in tensors]
-        return self._run(_tensors.reduce, calls, tensors, opts)
+    def reduce(self, tensors: Tensors | Tensor, opts: Any, op: Any = None) -> Work:
+        calls = [(each, _op(opts if op is None else op), _root(opts)) for each in _listed(tensors)]
+        return self._run(_tensors.reduce, calls, _listed(tensors), opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        root = opts if isinstance(opts, int) else getattr(opts, "rootRank", 0)
-        return self._run(_tensors.broadcast, [(each, root) for each in tensors], tensors, opts)
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
+        calls = [(each, _root(opts)) for each in _listed(tensors)]
+        return self._run(_tensors.broadcast, calls, _listed(tensors), opts)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        calls = list(zip(outputs, inputs, strict=True))
-        return self._run(_tensors.all_gather, calls, [*chain(*outputs)], opts)
+    def allgather(self, outputs: Rows, inputs: Tensors | Tensor, opts: Any = None) -> Work:
+        calls = list(zip(_nested(outputs), _listed(inputs), strict=True))
+        return self._run(_tensors.all_gather, calls, [*chain(*_nested(outputs))], opts)
 
     def allgather_coalesced(self, by_rank: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self.allgather([list(each) for each in zip(*by_rank, strict=True)], inputs, opts)
@@ -56,17 +58,18 @@ class ProcessGroup(dist.ProcessGroup):
         calls = list(zip(outputs, inputs, strict=True))
         return self._run(_tensors.all_gather_single, calls, outputs, opts)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        parts = [*chain(*outputs)]
-        return self._run(_tensors.gather, [(parts, inputs[0], opts.rootRank)], parts, opts)
+    def gather(self, outputs: Rows, inputs: Tensors | Tensor, opts: Any) -> Work:
+        parts = [*chain(*_nested(outputs))]
+        return self._run(_tensors.gather, [(parts, *_listed(inputs), _root(opts))], parts, opts)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        call = (outputs[0], [*chain(*inputs)], opts.rootRank)
-        return self._run(_tensors.scatter, [call], outputs, opts)
+    def scatter(self, outputs: Tensors | Tensor, inputs: Rows, opts: Any) -> Work:
+        call = (*_listed(outputs), [*chain(*_nested(inputs))], _root(opts))
+        return self._run(_tensors.scatter, [call], _listed(outputs), opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        calls = [(*pair, _op(opts)) for pair in zip(outputs, inputs, strict=True)]
-        return self._run(_tensors.reduce_scatter, calls, outputs, opts)
+    def reduce_scatter(self, outputs: Tensors | Tensor, inputs: Rows, opts: Any = None) -> Work:
+        pairs = zip(_listed(outputs), _nested(inputs), strict=True)
+        calls = [(*pair, _op(opts)) for pair in pairs]
+        return self._run(_tensors.reduce_scatter, calls, _listed(outputs), opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -149,10 +152,23 @@ class ProcessGroup(dist.ProcessGroup):
         return mailbox or self._mailboxes.setdefault(peer, Mailbox(self._communicator, peer))
 
 
+def _listed(tensors: Tensors | Tensor) -> Tensors:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _nested(rows: list[Any]) -> list[Tensors]:
+    return [rows] if rows and isinstance(rows[0], Tensor) else rows
+
+
+def _root(opts: Any) -> int:
+    return opts if isinstance(opts, int) else int(getattr(opts, "rootRank", 0))
+
+
 def _op(opts: Any) -> str:
-    """`opts` holds a reduction, or is one."""
     reduction = getattr(opts, "reduceOp", opts)
-    return "SUM" if reduction is None else str(getattr(reduction, "op", reduction).name)
+    if reduction is None or isinstance(reduction, int):
+        return "SUM"
+    return str(getattr(reduction, "op", reduction).name)
 
 
 def create_group(options: Any, _backend_options: object) -> ProcessGroup:

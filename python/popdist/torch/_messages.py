@@ -55,7 +55,7 @@ class Mailbox:
                 while self._requests:
                     if not self._deliver_one():
                         self._early.append(self._read())
-        except Exception as error:  # noqa: BLE001 (whoever waits gets it)
+        except Exception as error:
             with self._lock:
                 failed, self._requests = self._requests, []
             for request in failed:

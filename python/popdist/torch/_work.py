@@ -77,7 +77,7 @@ class Worker:
         def perform() -> None:
             try:
                 _without_autograd(action)
-            except Exception as error:  # noqa: BLE001 (whoever waits gets it)
+            except Exception as error:
                 work.finish(error)
             else:
                 work.finish()

@@ -61,6 +61,15 @@ def rooted(group):
     return [sent, scattered, gathered, reduced if ME == LAST else None]
 
 
+def short_forms(group):
+    total, sent, largest, parts = values(3), values(3), values(3), blanks(*[3] * SIZE)
+    group.allreduce(total, ReduceOp.SUM).wait()
+    group.broadcast(sent, LAST).wait()
+    group.reduce(largest, 0, ReduceOp.MAX).wait()
+    group.allgather(parts, values(3)).wait()
+    return [total, sent, parts, largest if ME == 0 else None]
+
+
 def all_gather(group):
     parts, joined, in_place = blanks(*[(2, 3)] * SIZE), values(2 * SIZE, 3), values(SIZE, 2)
     dist.all_gather(parts, values(2, 3), group)
@@ -189,7 +198,7 @@ def check_samplers_with_forked_workers():
 
 for each in all_reduce, rooted, all_gather, reduce_scatter, all_to_all, messages, objects:
     compare(each)
-for each in asynchronous, distributed_data_parallel, subgroups:
+for each in short_forms, asynchronous, distributed_data_parallel, subgroups:
     compare(each)
 check_that_async_work_returns_before_the_peers_arrive()
 check_strides_and_uneven_lengths()
