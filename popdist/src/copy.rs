@@ -26,6 +26,42 @@ pub fn copy(target: &mut [u8], source: &[u8]) {
     target.copy_from_slice(source);
 }
 
+/// Like [`copy`], but past the cache. That is slower than a nearby core's cache, and much faster
+/// than a distant one's.
+pub fn stream(target: &mut [u8], source: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if target.as_ptr().addr().is_multiple_of(64) && is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has AVX2, and the target is aligned.
+        return unsafe { stream_aligned(target, source) };
+    }
+    copy(target, source);
+}
+
+/// # Safety
+/// `target` must start on a cache line.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn stream_aligned(target: &mut [u8], source: &[u8]) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+    let (targets, target_rest) = target.as_chunks_mut::<64>();
+    let (sources, source_rest) = source.as_chunks::<64>();
+    assert_eq!(targets.len(), sources.len());
+    for (line, (target, source)) in targets.iter_mut().zip(sources).enumerate() {
+        if let Some(later) = sources.get(line + 32) {
+            prefetch(later);
+        }
+        let [low, high]: [__m256i; 2] = bytemuck::cast(*source);
+        let halves = target.as_mut_ptr().cast::<__m256i>();
+        // SAFETY: both halves are aligned and in bounds, and the fence comes before any other use.
+        unsafe {
+            _mm256_stream_si256(halves, low);
+            _mm256_stream_si256(halves.add(1), high);
+        }
+    }
+    _mm_sfence();
+    target_rest.copy_from_slice(source_rest);
+}
+
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 fn copy_ahead(target: &mut [u8], source: &[u8]) {

@@ -15,8 +15,6 @@ use rustix::{
     process::{Resource, getrlimit},
 };
 
-use crate::copy::copy;
-
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -67,12 +65,10 @@ impl Mapping {
     }
 
     /// # Safety
-    /// The other process must not use these bytes meanwhile.
-    pub unsafe fn write(&mut self, offset: usize, bytes: &[u8]) {
-        // SAFETY: they are in bounds, and `&mut self` keeps `bytes` outside the mapping.
-        let target =
-            unsafe { slice::from_raw_parts_mut(self.at(offset, bytes.len()), bytes.len()) };
-        copy(target, bytes);
+    /// The other process must not use these bytes while the slice lives.
+    pub unsafe fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        // SAFETY: they are in bounds, and the caller vouches for the rest.
+        unsafe { slice::from_raw_parts_mut(self.at(offset, len), len) }
     }
 
     fn at(&self, offset: usize, len: usize) -> *mut u8 {

@@ -17,7 +17,10 @@ use rustix::{
 };
 
 use super::{Closed, Mapping};
-use crate::net::Descriptor;
+use crate::{
+    copy::{copy, stream},
+    net::Descriptor,
+};
 
 const LINE: usize = 64;
 const INLINE_BYTES: usize = LINE - 8;
@@ -33,6 +36,9 @@ const BULK_AT: usize = CELLS_AT + CELLS * LINE;
 
 /// Small enough that the reader works on one packet while the writer fills the next.
 const PACKET_BYTES_MAX: usize = 64 << 10;
+
+/// With this much still to send, the buffer comes from memory anyway, and so may the packets.
+const STREAM_FROM_BYTES: usize = 2 << 20;
 
 /// How far one end has come in one direction.
 #[derive(Clone, Copy, Default)]
@@ -135,13 +141,17 @@ impl ShmLink {
             } else {
                 let taken = &part[..part.len().min(room - bulk_len)];
                 // SAFETY: `bulk_room` found that the reader has released these bytes.
-                unsafe { self.memory.write(bulk_at + bulk_len, taken) };
+                let target = unsafe { self.memory.bytes_mut(bulk_at + bulk_len, taken.len()) };
+                match wanted >= STREAM_FROM_BYTES {
+                    true => stream(target, taken),
+                    false => copy(target, taken),
+                }
                 bulk_len += taken.len();
             }
         }
         // The reader polls this line, so it is written last and in one go.
         // SAFETY: `bulk_room` found that the reader has released the cell.
-        unsafe { self.memory.write(cell + 8, &inline) };
+        unsafe { self.memory.bytes_mut(cell + 8, INLINE_BYTES) }.copy_from_slice(&inline);
         self.written = self.written.after(bulk_len);
         let word = (self.written.packets << 32) | ((bulk_len << 8) | inline_len) as u64;
         self.memory.word(cell).store(word, Ordering::Release);
