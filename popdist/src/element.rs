@@ -188,20 +188,23 @@ fn ordered<T: Arithmetic>(target: &mut [u8], source: &[u8], left: Left, f: impl 
     }
 }
 
-/// The source has usually just been written by another core, so it is asked for early.
+/// The source is usually in another core's cache and the target in memory, so both are asked for
+/// early.
 #[inline(always)]
 fn update<T: Arithmetic>(target: &mut [u8], source: &[u8], f: impl Fn(T, T) -> T) {
     const BLOCK: usize = 256;
     const BLOCKS_AHEAD: usize = 8;
     let (targets, target_rest) = target.as_chunks_mut::<BLOCK>();
     let (sources, source_rest) = source.as_chunks::<BLOCK>();
-    for (index, (target, source)) in targets.iter_mut().zip(sources).enumerate() {
+    assert_eq!(targets.len(), sources.len());
+    for (index, source) in sources.iter().enumerate() {
         if let Some(later) = sources.get(index + BLOCKS_AHEAD) {
             prefetch(later);
+            prefetch(&targets[index + BLOCKS_AHEAD]);
         }
         // The copy tells the compiler that the blocks are apart, so that it vectorises them.
         let source = *source;
-        update_each(target, &source, &f);
+        update_each(&mut targets[index], &source, &f);
     }
     update_each(target_rest, source_rest, &f);
 }

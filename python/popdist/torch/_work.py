@@ -15,16 +15,22 @@ from popdist._errors import Timeout
 
 Action = Callable[[], object]
 
+_DONE = threading.Event()
+_DONE.set()
+_RESOLVED: Future[None] = Future()
+_RESOLVED.set_result(None)
+
 
 class Work(dist.Work):
     """One call. `tensors` are what its future resolves to."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], *, is_pending: bool = True) -> None:
         super().__init__()
         self._tensors = tensors
         self._error: BaseException | None = None
-        self._done = threading.Event()
-        self._resolved: Future[None] = Future()
+        # Making these takes longer than a small blocking call does.
+        self._done = threading.Event() if is_pending else _DONE
+        self._resolved: Future[None] = Future() if is_pending else _RESOLVED
 
     def finish(self, error: BaseException | None = None) -> None:
         self._error = error
@@ -67,12 +73,11 @@ class Worker:
 
     def run(self, action: Action, tensors: list[Tensor], *, is_async: bool) -> Work:
         """A blocking call with nothing ahead of it stays on this thread, where it is quickest."""
-        work = Work(tensors)
         if not is_async and (self._latest is None or self._latest.is_completed()):
             self._latest = None
             _without_autograd(action)
-            work.finish()
-            return work
+            return Work(tensors, is_pending=False)
+        work = Work(tensors)
 
         def perform() -> None:
             try:
