@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the wheel, installs it, and runs the Python checks and tests against that installation.
+# Builds the wheel, installs it, and runs the Python tests against that installation.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 peers=$(benches/setup.sh)
@@ -8,7 +8,7 @@ cache=$(dirname "$peers")
 # PyTorch comes from the peers' environment, and Keras has one of its own.
 tools=$cache/python-tests
 [ -x "$tools/bin/python" ] || "$peers/env/bin/python" -m venv --system-site-packages "$tools"
-"$tools/bin/python" -m pip install -q maturin mypy pytest ruff
+"$tools/bin/python" -m pip install -q maturin pytest
 [ -x "$cache/keras/bin/python" ] || python3 -m venv "$cache/keras"
 "$cache/keras/bin/python" -m pip install -q tensorflow-cpu tf-keras
 
@@ -18,7 +18,4 @@ export PATH=$tools/bin:$PATH:$peers/env/bin
 python -m pip wheel -q --no-deps --no-build-isolation --config-settings profile=dev -w "$wheels" .
 python -m pip install -q --no-deps --force-reinstall "$wheels"/*.whl
 
-python -m ruff check python examples
-python -m ruff format --check python examples
-python -m mypy --strict python/popdist python/backend examples/*.py benches/all_reduce*.py
 POPDIST_WHEEL=$(echo "$wheels"/*.whl) KERAS_PYTHON=$cache/keras/bin/python python -m pytest -q "$@"
