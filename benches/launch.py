@@ -17,7 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 INSTANCES = 8
 # torchrun takes seconds where the others take milliseconds, so it runs in fewer rounds.
-ROUNDS, TORCHRUN_EVERY = 15, 5
+ROUNDS, TORCHRUN_EVERY = 45, 15
+KILL_ROUNDS = 5
 
 Launchers = dict[str, list[str]]
 
@@ -81,10 +82,11 @@ def compare(
             if name != "torchrun" or turn % TORCHRUN_EVERY == 0:
                 samples[name].append(trial(command))
     medians = {name: statistics.median(times) for name, times in samples.items()}
-    print(f"| {title} | runs | median, ms | slowest, ms | × poprun-rs |\n|---|---|---|---|---|")
+    print(f"| {title} | runs | median, ms | range, ms | × poprun-rs |\n|---|---|---|---|---|")
     for name, times in samples.items():
         ratio = medians[name] / medians["poprun-rs"]
-        figures = f"{medians[name] * 1e3:,.1f} | {max(times) * 1e3:,.1f} | {ratio:,.1f}"
+        spread = f"{min(times) * 1e3:,.1f} to {max(times) * 1e3:,.1f}"
+        figures = f"{medians[name] * 1e3:,.1f} | {spread} | {ratio:,.1f}"
         print(f"| {name} | {len(times)} | {figures} |")
     print()
     return medians
@@ -101,10 +103,10 @@ def start(commands: Launchers) -> dict[str, bool]:
 
 def failure(commands: Launchers) -> dict[str, bool]:
     title = f"`kill -9` one of {INSTANCES}, to the launcher's exit"
-    times = compare(title, commands, time_from_kill_to_exit, TORCHRUN_EVERY)
+    times = compare(title, commands, time_from_kill_to_exit, KILL_ROUNDS)
     restarting = {name: command for name, command in commands.items() if name != "mpirun"}
     title = f"`kill -9` one of {INSTANCES}, until all run again"
-    compare(title, restarting, time_from_kill_to_restart, TORCHRUN_EVERY)
+    compare(title, restarting, time_from_kill_to_restart, KILL_ROUNDS)
     return {"a failure ends the job within 100 ms": times["poprun-rs"] < 0.1}
 
 
