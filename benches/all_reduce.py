@@ -13,22 +13,15 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+import harness
+from harness import ROOT
+
 PEERS = ROOT / "benches/peers"
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
 NEAR_LIMIT = 1.15
 
 Command = list[str | Path]
 Seconds = dict[int, float]
-
-
-def build_launcher() -> Path:
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/poprun-rs"
-
-
-def install_peers() -> Path:
-    return Path(subprocess.check_output([ROOT / "benches/setup.sh"], text=True).strip())
 
 
 def results(command: Command) -> list[dict[str, float]]:
@@ -121,9 +114,8 @@ def main() -> None:
     parser.add_argument("--transport", choices=["tcp", "shm"], nargs="+", default=["tcp", "shm"])
     parser.add_argument("--bytes", type=int, nargs="+", default=SIZES)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--binary", type=Path, help="use this poprun-rs, and build none")
     arguments = parser.parse_args()
-    binary, peers = arguments.binary or build_launcher(), install_peers()
+    binary, peers = harness.binary(), harness.peers()
     with tempfile.TemporaryDirectory() as folder:
         limits, source = Path(folder, "limits"), ROOT / "benches/all_reduce_limits.c"
         subprocess.run(["gcc", "-O3", "-march=native", source, "-o", limits], check=True)

@@ -3,7 +3,6 @@
 sudo python3 benches/all_reduce_network.py     (needs iproute2)
 """
 
-import argparse
 import json
 import os
 import secrets
@@ -11,7 +10,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from all_reduce import build_launcher
+import harness
 
 HOSTS, BYTES, BITS_PER_SECOND = 4, 64 << 20, 10**9
 
@@ -56,9 +55,7 @@ def time_all_reduce(binary: Path, hosts: list[str], cleanup: ExitStack) -> float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, help="use this poprun-rs, and build none")
-    binary = parser.parse_args().binary or build_launcher()
+    binary = harness.binary()
     with ExitStack() as cleanup:
         seconds = time_all_reduce(binary, make_hosts(cleanup), cleanup)
     bound = 2 * (HOSTS - 1) / HOSTS * BYTES * 8 / BITS_PER_SECOND

@@ -12,7 +12,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from all_reduce import PEERS, ROOT, SIZES, Command, install_peers, print_table, race, results
+from all_reduce import PEERS, SIZES, Command, print_table, race, results
+from harness import ROOT, peers
 
 BACKENDS = ["popdist", "gloo"]
 
@@ -41,7 +42,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--wheel", type=Path, help="use this wheel, and build none")
     arguments = parser.parse_args()
-    python = install_peers() / "env/bin/python"
+    python = peers() / "env/bin/python"
     with tempfile.TemporaryDirectory() as site:
         install: Command = [python, "-m", "pip", "install", "-q", "--no-deps", "--target", site]
         subprocess.run([*install, arguments.wheel or ROOT], check=True)
