@@ -5,6 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=$(benches/setup.sh)/env/bin/python
 "$python" -m pip install -q pytest
-cargo build -p poprun-runtime --example onnx_runner
-ONNX_RUNNER=$(realpath "${CARGO_TARGET_DIR:-target}/debug/examples/onnx_runner") \
+# This reuses the first tier's build, which has the examples.
+cargo test --locked --no-run --quiet
+built=$(realpath "${CARGO_TARGET_DIR:-target}/debug")
+ONNX_RUNNER=$built/examples/onnx_runner POPRUN_BINARY=$built/poprun-rs \
     "$python" -m pytest -q tests/onnx

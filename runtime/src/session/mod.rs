@@ -153,7 +153,7 @@ impl<Mode> Session<Mode> {
     /// Says how many rows of each micro-batch are real, for the runs that follow.
     ///
     /// `rows` covers the whole job, as `[batches per step, accumulation, replicas]`. Losses and
-    /// batch statistics leave the other rows out; fill them with finite values, such as zeros.
+    /// batch statistics leave the other rows out; fill them with a sample that gives no NaN.
     pub fn set_rows(&mut self, rows: &[usize]) -> Result<()> {
         let (count, most) = (self.engine.rows.len(), self.engine.batch_size);
         ensure!(

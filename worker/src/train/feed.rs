@@ -77,6 +77,7 @@ impl<'a> Feed<'a> {
         port: Port,
         steps_done: u64,
     ) -> Result<()> {
+        let rows = session.graph().batch_size();
         let elements = session.input_mut::<T>(port.tensor)?;
         let local = self.local_replicas.len();
         let micro_batch_len = elements.len() / (self.batching.accumulation * local);
@@ -84,7 +85,12 @@ impl<'a> Feed<'a> {
             let replica = self.local_replicas.start + index % local;
             let samples = self.order.micro_batch(steps_done, index / local, replica);
             match port.source {
-                Some(input) => self.data.copy_inputs(input, samples, out)?,
+                Some(input) => {
+                    // A real sample pads a short batch. Zeros can give a NaN, as an empty attention
+                    // mask does, and that would reach the weights despite its zero gradient.
+                    let padded = samples.chain(std::iter::repeat(0)).take(rows);
+                    self.data.copy_inputs(input, padded, out)?;
+                }
                 None => self.data.copy_targets(samples, out),
             }
         }
