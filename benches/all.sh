@@ -2,9 +2,25 @@
 # Installs the peers, and prints every figure of docs/performance.md as Markdown.
 # Needs micromamba, gcc and Debian's dataset-fashion-mnist; the shaped links need root.
 set -euo pipefail
-cd "$(dirname "$0")"
-./setup.sh > /dev/null
-for bench in training inference runtime all_reduce python launch recovery projection; do
-    echo "## $bench"
-    python3 "$bench.py"
+cd "$(dirname "$0")/.."
+python=$(benches/setup.sh)/env/bin/python
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+failed=()
+bench() {
+    printf '## %s\n\n' "$1"
+    "$python" "benches/$1.py" "${@:2}" || failed+=("$1")
+}
+
+for name in training inference runtime all_reduce all_reduce_network all_reduce_torch launch \
+    recovery projection; do
+    bench "$name"
 done
+bench data_memory "${CARGO_TARGET_DIR:-target}/release/poprun-rs"
+bench fine_tune "$scratch"
+
+if [ ${#failed[@]} -gt 0 ]; then
+    echo "failed, or missed a target: ${failed[*]}" >&2
+    exit 1
+fi

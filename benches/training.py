@@ -1,6 +1,6 @@
 """Times training beside PyTorch, and prints Markdown.
 
-python3 benches/training.py [mlp] [cnn] [resnet] [scaling] [memory]
+python3 benches/training.py [mlp] [cnn] [resnet] [scaling] [memory] [accuracy]
 """
 
 import functools
@@ -121,6 +121,17 @@ def memory() -> None:
     harness.print_table(header, rows)
 
 
+def accuracy() -> None:
+    job: Command = [harness.binary(), "--num-instances", 2, "--num-replicas", 4, "train", "--json"]
+    half = "--model mlp --precision f16 --stochastic-rounding"
+    rows = [["digits", "", f"{harness.result(job)['accuracy']:.2%}"]]
+    for options in ["--model mlp", half, "--model cnn"]:
+        run = harness.result([*job, "--data", FASHION_MNIST, "--epochs", 3, *options.split()])
+        rows.append(["Fashion-MNIST, 3 epochs", f"`{options}`", f"{run['accuracy']:.2%}"])
+    harness.print_table(["data", "options", "test accuracy"], rows)
+
+
 if __name__ == "__main__":
     models = {model: functools.partial(built_in, model) for model in ["mlp", "cnn"]}
-    harness.chosen_parts({**models, "resnet": resnet, "scaling": scaling, "memory": memory})
+    others = {part.__name__: part for part in [resnet, scaling, memory, accuracy]}
+    harness.chosen_parts({**models, **others})
