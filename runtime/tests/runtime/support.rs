@@ -39,15 +39,8 @@ pub fn machines() -> Vec<SessionOptions> {
 
 pub type Build<'a> = &'a dyn Fn(&mut Builder, &[TensorId]) -> Result<TensorId>;
 
-/// A graph's output, and its inputs' gradients for the loss `sum(output * probe)`.
-pub struct Outcome {
-    pub output: ArrayD<f32>,
-    pub probe: ArrayD<f32>,
-    pub gradients: Vec<ArrayD<f32>>,
-}
-
-/// Runs `build` on `values` as variables. Every machine must give the same bits.
-pub fn differentiate(values: &[ArrayD<f32>], build: Build) -> Outcome {
+/// Calls `build` on `values` as the variables `x0`, `x1`, …, and returns their ids and its output.
+fn on_variables(values: &[ArrayD<f32>], build: Build) -> (Builder, Vec<TensorId>, TensorId) {
     let mut builder = Builder::new();
     let named = values.iter().enumerate();
     let ids: Vec<_> = named
@@ -58,6 +51,19 @@ pub fn differentiate(values: &[ArrayD<f32>], build: Build) -> Outcome {
         })
         .collect();
     let output = build(&mut builder, &ids).unwrap();
+    (builder, ids, output)
+}
+
+/// A graph's output, and its inputs' gradients for the loss `sum(output * probe)`.
+pub struct Outcome {
+    pub output: ArrayD<f32>,
+    pub probe: ArrayD<f32>,
+    pub gradients: Vec<ArrayD<f32>>,
+}
+
+/// Runs `build` on `values` as variables. Every machine must give the same bits.
+pub fn differentiate(values: &[ArrayD<f32>], build: Build) -> Outcome {
+    let (mut builder, ids, output) = on_variables(values, build);
     let probe = random(builder.graph().info(output).unwrap().shape(), 99);
     let weights = builder.constant("probe", probe.clone()).unwrap();
     let weighted = builder.mul(output, weights).unwrap();
@@ -109,16 +115,7 @@ pub fn check_gradients(values: &[ArrayD<f32>], build: Build) {
     let Outcome {
         probe, gradients, ..
     } = differentiate(values, build);
-    let mut builder = Builder::new();
-    let named = values.iter().enumerate();
-    let ids: Vec<_> = named
-        .map(|(index, value)| {
-            builder
-                .variable(&format!("x{index}"), value.clone())
-                .unwrap()
-        })
-        .collect();
-    let output = build(&mut builder, &ids).unwrap();
+    let (mut builder, _, output) = on_variables(values, build);
     // A training session, so that ops with two forms take the one that was differentiated.
     let loss = builder.identity_loss(output, Reduction::Sum).unwrap();
     let (graph, flow) = (
