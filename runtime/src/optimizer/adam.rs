@@ -1,6 +1,6 @@
 //! Adam and its kin, by PopART's equations.
 
-use super::{Piece, check_not_negative, flushed, setters};
+use super::{Course, Piece, check_not_negative, flushed, setters};
 use crate::error::{Result, ensure};
 use crate::kernels::math;
 
@@ -107,7 +107,7 @@ impl Adam {
     }
 
     #[inline(always)]
-    pub(super) fn direct(self, piece: &mut Piece, scale: f32, update: u64) {
+    pub(super) fn direct(self, piece: &mut Piece, scale: f32, update: u64, course: impl Course) {
         let Self {
             beta1,
             beta2,
@@ -129,10 +129,13 @@ impl Adam {
         let by_maximum = self.mode == AdamMode::AdaMax;
         let [firsts, seconds] = &mut piece.state;
         let moments = firsts.iter_mut().zip(seconds.iter_mut());
-        for ((gradient, &weight), (first, second)) in
-            piece.gradients.iter_mut().zip(&*piece.weights).zip(moments)
+        for ((gradient, weight), (first, second)) in piece
+            .gradients
+            .iter_mut()
+            .zip(&mut *piece.weights)
+            .zip(moments)
         {
-            let decayed = *gradient * scale + early_decay * weight;
+            let decayed = *gradient * scale + early_decay * *weight;
             *first = flushed(beta1 * *first + (1.0 - beta1) * decayed);
             let spread = if by_maximum {
                 *second = flushed(math::max(beta2 * *second, decayed.abs()));
@@ -141,7 +144,8 @@ impl Adam {
                 *second = flushed(beta2 * *second + (1.0 - beta2) * decayed * decayed);
                 (*second * second_gain).sqrt()
             };
-            *gradient = *first * first_gain / (spread + epsilon) + late_decay * weight;
+            let direction = *first * first_gain / (spread + epsilon) + late_decay * *weight;
+            course.take(direction, weight, gradient);
         }
     }
 }

@@ -72,6 +72,33 @@ impl<'a> Piece<'a> {
     }
 }
 
+/// What becomes of the direction in which a rule would move a weight.
+pub(crate) trait Course: Copy {
+    fn take(self, direction: f32, weight: &mut f32, gradient: &mut f32);
+}
+
+/// Leaves the direction in place of the gradient, for a later pass.
+#[derive(Clone, Copy)]
+pub(crate) struct Keep;
+
+impl Course for Keep {
+    #[inline(always)]
+    fn take(self, direction: f32, _: &mut f32, gradient: &mut f32) {
+        *gradient = direction;
+    }
+}
+
+/// Steps against the direction at once, at this rate.
+#[derive(Clone, Copy)]
+pub(crate) struct Descend(pub(crate) f32);
+
+impl Course for Descend {
+    #[inline(always)]
+    fn take(self, direction: f32, weight: &mut f32, _: &mut f32) {
+        *weight -= self.0 * direction;
+    }
+}
+
 /// Zero in place of a denormal, which is slow on some CPUs. Moments of dead units decay into them.
 #[inline(always)]
 fn flushed(value: f32) -> f32 {
@@ -117,10 +144,10 @@ impl UpdateRule {
 
     /// Turns gradients, times `scale`, into the direction of update number `update`, from 1.
     #[inline(always)]
-    pub(crate) fn direct(self, piece: &mut Piece, scale: f32, update: u64) {
+    pub(crate) fn direct(self, piece: &mut Piece, scale: f32, update: u64, course: impl Course) {
         match self {
-            Self::Sgd(sgd) => sgd.direct(piece, scale, update),
-            Self::Adam(adam) => adam.direct(piece, scale, update),
+            Self::Sgd(sgd) => sgd.direct(piece, scale, update, course),
+            Self::Adam(adam) => adam.direct(piece, scale, update, course),
         }
     }
 

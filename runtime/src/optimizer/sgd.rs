@@ -1,6 +1,6 @@
 //! Stochastic gradient descent, by PopART's equations.
 
-use super::{Piece, check_not_negative, flushed, setters};
+use super::{Course, Piece, check_not_negative, flushed, setters};
 use crate::error::{Result, ensure};
 
 /// When the velocity of [`Sgd`] takes in its momentum and weight decay.
@@ -74,17 +74,18 @@ impl Sgd {
     }
 
     #[inline(always)]
-    pub(super) fn direct(self, piece: &mut Piece, scale: f32, update: u64) {
+    pub(super) fn direct(self, piece: &mut Piece, scale: f32, update: u64, course: impl Course) {
         let Self {
             weight_decay,
             momentum,
             ..
         } = self;
         let kept = 1.0 - self.dampening;
-        let elements = piece.gradients.iter_mut().zip(&*piece.weights);
+        let elements = piece.gradients.iter_mut().zip(&mut *piece.weights);
         if momentum == 0.0 {
             for (gradient, weight) in elements {
-                *gradient = kept * (*gradient * scale + weight_decay * weight);
+                let direction = kept * (*gradient * scale + weight_decay * *weight);
+                course.take(direction, weight, gradient);
             }
             return;
         }
@@ -92,17 +93,18 @@ impl Sgd {
         let prepared = self.accumulator == Accumulator::Combined && update > 1;
         for ((gradient, weight), velocity) in elements.zip(&mut *piece.state[0]) {
             let scaled = *gradient * scale;
-            let decayed = scaled + weight_decay * weight;
+            let decayed = scaled + weight_decay * *weight;
             *velocity = flushed(if prepared {
                 *velocity + kept * scaled
             } else {
                 momentum * *velocity + kept * decayed
             });
-            *gradient = if self.nesterov {
+            let direction = if self.nesterov {
                 decayed + momentum * *velocity
             } else {
                 *velocity
             };
+            course.take(direction, weight, gradient);
         }
     }
 

@@ -15,17 +15,17 @@ use crate::kernels::math::round_half;
 use crate::kernels::reduce::sum_of_squares;
 use crate::kernels::threads::Pool;
 use crate::link::ReplicaSet;
-use crate::optimizer::{LossScaling, Optimizer, Piece, UpdateRule};
+use crate::optimizer::{Descend, Keep, LossScaling, Optimizer, Piece, UpdateRule};
 use crate::program::Memory;
 use crate::random::Stream;
 use crate::tensor::DType;
 use crate::trace::{Phase, Work};
 use std::time::Instant;
 
-/// Elements that go through all passes of an update together, within the L1 cache.
-const BLOCK: usize = 1024;
+/// Elements that go through all passes of an update together, within the L2 cache.
+const BLOCK: usize = 8192;
 /// Elements that a thread takes at a time.
-const TASK: usize = 32 * BLOCK;
+const TASK: usize = 4 * BLOCK;
 /// The purpose of stochastic rounding's random stream.
 const ROUNDING: u64 = u64::from_le_bytes(*b"rounding");
 /// A dynamic loss scale stays within these, so that it can neither vanish nor overflow.
@@ -181,7 +181,7 @@ impl Updater {
             };
             let scale = share.scale;
             in_blocks(batch.pool, share.piece(variables, batch.memory), |block| {
-                vectorized!(isa, rule.direct(block, scale, update))
+                vectorized!(isa, rule.direct(block, scale, update, Keep))
             });
             let Piece {
                 weights, gradients, ..
@@ -233,10 +233,14 @@ impl Updater {
             let scale = share.scale;
             in_blocks(batch.pool, share.piece(variables, batch.memory), |block| {
                 vectorized!(isa, {
-                    if rule.norm_cap().is_none() {
-                        rule.direct(block, scale, update);
+                    match (rule.norm_cap(), rounding) {
+                        (None, Rounding::None) => rule.direct(block, scale, update, Descend(rate)),
+                        (None, _) => {
+                            rule.direct(block, scale, update, Keep);
+                            rounding.descend(block, rate);
+                        }
+                        (Some(_), _) => rounding.descend(block, rate),
                     }
-                    rounding.descend(block, rate);
                     rule.conclude(block);
                 });
             });
