@@ -67,6 +67,13 @@ pub(crate) use function;
 
 function! { Relu, |x| math::gated(x, x), Output |gradient, y| math::gated(gradient, y) }
 function! {
+    Gelu,
+    |x| x * math::normal_share(x),
+    Input |gradient, x| {
+        gradient * (math::normal_share(x) + x * math::NORMAL_PEAK * math::exp(-0.5 * x * x))
+    }
+}
+function! {
     /// Keeps a value and its gradient to what `f16` can hold.
     RoundHalf, |x| math::round_half(x), Nothing |gradient, _| math::round_half(gradient)
 }
@@ -174,6 +181,11 @@ pub(crate) use pair;
 pair!(Add, |a, b| a + b, |_, flow| [flow.gradient(); 2]);
 pair!(Mul, |a, b| a * b, |program, flow| {
     [1, 0].map(|other| program.zip(Mul, flow.gradient(), flow.inputs[other]))
+});
+pair!(Div, |a, b| a / b, |program, flow| {
+    let of_dividend = program.zip(Div, flow.gradient(), flow.inputs[1]);
+    let scaled = program.zip(Mul, of_dividend, flow.outputs[0]);
+    [of_dividend, program.map(Scale(-1.0), scaled)]
 });
 
 pub(crate) struct Zip<F> {

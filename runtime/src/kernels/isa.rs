@@ -25,7 +25,10 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let mut families = vec![Family::Portable];
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("bmi1")
+        {
             families.push(Family::Avx2);
             if is_x86_feature_detected!("avx512f") {
                 families.push(Family::Avx512);

@@ -8,6 +8,9 @@ const ROUNDER: f32 = 12_582_912.0;
 const LN_2_HIGH: f32 = 0.693_359_4;
 const LN_2_LOW: f32 = -2.121_944_4e-4;
 const HALF_MAX: f32 = 65_504.0;
+/// The standard normal density at zero.
+pub(crate) const NORMAL_PEAK: f32 =
+    0.5 * std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::FRAC_1_SQRT_2;
 
 /// Evaluates a polynomial whose coefficients run from the highest power down.
 #[inline(always)]
@@ -22,7 +25,8 @@ pub(crate) fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 
 /// `value`, or zero where `gate <= 0`.
 #[inline(always)]
 pub(crate) fn gated(value: f32, gate: f32) -> f32 {
-    if gate <= 0.0 { 0.0 } else { value }
+    // Without the addition, a loop in place becomes masked stores, which some CPUs do slowly.
+    (if gate <= 0.0 { 0.0 } else { value }) + 0.0
 }
 
 /// The larger of the two, or a NaN if either is one.
@@ -172,6 +176,36 @@ pub(crate) fn erf(x: f32) -> f32 {
     (if size < 1.0 { near } else { far }).copysign(x)
 }
 
+/// The share of the standard normal distribution that lies below `x`, within 2e-7.
+#[inline(always)]
+pub(crate) fn normal_share(x: f32) -> f32 {
+    // Minimax fits: of the tail's binary logarithm from 0 to 6, and of 2^r from -½ to ½.
+    const LOG_TAIL: [f32; 8] = [
+        6.492_285_6e-6,
+        -3.589_136_8e-5,
+        -4.829_486e-4,
+        7.488_851e-3,
+        -0.052_768_122,
+        -0.459_127_93,
+        -1.151_113,
+        -1.0,
+    ];
+    const POWER: [f32; 6] = [
+        1.326_477_5e-3,
+        9.671_514e-3,
+        0.055_507_336,
+        0.240_222_42,
+        0.693_147,
+        1.0,
+    ];
+    let exponent = polynomial(x.abs(), LOG_TAIL);
+    let shifted = exponent + ROUNDER;
+    let scale = power_of_two(shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
+    let tail = polynomial(exponent - (shifted - ROUNDER), POWER) * scale;
+    let tail = if x.abs() > 6.0 { 0.0 } else { tail };
+    if x > 0.0 { 1.0 - tail } else { tail }
+}
+
 /// `base` to the power `exponent`: within 1 ULP for a whole exponent up to 2^24, and otherwise
 /// with a relative error of about 2^-22 × |ln of the result|.
 #[inline(never)]
@@ -287,6 +321,16 @@ mod tests {
         assert_within(3, erf, exact_erf);
         assert_within(8, exp_minus_one, f64::exp_m1);
         assert_within(8, softplus, |x| if x > 40.0 { x } else { x.exp().ln_1p() });
+    }
+
+    #[test]
+    fn the_normal_distribution_keeps_its_error_bound() {
+        for x in sweep().filter(|x| !x.is_nan()) {
+            let want = 0.5 + 0.5 * exact_erf(f64::from(x) / 2f64.sqrt());
+            assert!((f64::from(normal_share(x)) - want).abs() <= 2e-7, "{x:e}");
+        }
+        assert!(normal_share(f32::NAN).is_nan());
+        assert_eq!([f32::MIN, 0.0, f32::MAX].map(normal_share), [0.0, 0.5, 1.0]);
     }
 
     #[test]

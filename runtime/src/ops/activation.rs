@@ -1,10 +1,10 @@
 //! Functions of one float.
 
 use super::{Call, Lowered, Operator};
-use crate::kernels::elementwise::{Function, Relu, function};
-use crate::kernels::math;
+use crate::kernels::elementwise::{Function, Gelu, Relu, function};
+use crate::kernels::math::{self, NORMAL_PEAK};
 use crate::program::Program;
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f32::consts::FRAC_2_SQRT_PI;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Ceil", 1..=1, &[], apply::<Ceil>),
@@ -72,11 +72,6 @@ function! {
     Input |gradient, x| gradient * FRAC_2_SQRT_PI * math::exp(-x * x)
 }
 function! {
-    Gelu,
-    |x| x * normal_share(x),
-    Input |gradient, x| gradient * (normal_share(x) + x * NORMAL_PEAK * math::exp(-0.5 * x * x))
-}
-function! {
     HardSigmoid { alpha, beta },
     |x| (alpha * x + beta).clamp(0.0, 1.0),
     Output |gradient, y| if (y > 0.0) & (y < 1.0) { gradient * alpha } else { 0.0 }
@@ -120,15 +115,7 @@ function! {
     }
 }
 
-/// The standard normal density at zero.
-const NORMAL_PEAK: f32 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const GELU_CUBIC: f32 = 0.044_715;
-
-/// The share of the standard normal distribution that lies below `x`.
-#[inline(always)]
-fn normal_share(x: f32) -> f32 {
-    math::erf(x * FRAC_1_SQRT_2).mul_add(0.5, 0.5)
-}
 
 /// The derivative of `x · sigmoid(gate)`, for a gate that rises by `gate_slope`.
 #[inline(always)]

@@ -4,7 +4,7 @@ use super::activation::{Abs, Clamp, Floor, Log, Neg, Sqrt, Square, map};
 use super::cast::convert;
 use super::{Call, Lowered, MANY, Operator};
 use crate::error::{Result, ensure};
-use crate::kernels::elementwise::{Add, Mul, Pair, Relu, Scale, function, pair};
+use crate::kernels::elementwise::{Add, Div, Mul, Pair, Relu, Scale, function, pair};
 use crate::kernels::math;
 use crate::program::{Backward, BufferId, Program, Value};
 use crate::tensor::{DType, Lane};
@@ -48,11 +48,6 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 pair! { Sub, |a, b| a - b, |program, flow| [flow.gradient(), program.map(Neg, flow.gradient())] }
-pair! { Div, |a, b| a / b, |program, flow| {
-    let of_dividend = program.zip(Div, flow.gradient(), flow.inputs[1]);
-    let scaled = program.zip(Mul, of_dividend, flow.outputs[0]);
-    [of_dividend, program.map(Neg, scaled)]
-}}
 pair! { Max, |a, b| math::max(a, b), |program, flow| {
     [[0, 1], [1, 0]].map(|[own, other]| gradient_if_above(program, flow, own, other))
 }}

@@ -4,11 +4,11 @@
 //! product before them.
 
 use super::activation::Sqrt;
-use super::arithmetic::{Div, Sub};
+use super::arithmetic::Sub;
 use super::window::channels_last;
 use super::{Call, Lowered, Operator};
 use crate::error::{Result, ensure};
-use crate::kernels::elementwise::{Add, Mul, Scale};
+use crate::kernels::elementwise::{Add, Div, Mul, Scale};
 use crate::kernels::isa::vectorized;
 use crate::program::{
     Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Statistic,

@@ -3,10 +3,10 @@
 //! Each is a list of terms `result[output] += image[pixel] × filter[tap]`. Grouped by output, by
 //! pixel or by tap, that list gives the result and both gradients, so one kernel serves all three.
 
-use super::arithmetic::Div;
 use super::window::{Slide, channels_last, output_shape, pool_slides, reads};
 use super::{Call, Lowered, Operator};
 use crate::error::Result;
+use crate::kernels::elementwise::Div;
 use crate::kernels::isa::vectorized;
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::{Lane, Tensor};

@@ -2,9 +2,9 @@
 
 use super::{BufferId, Program, Source, Step};
 use crate::kernels::copy::{Collect, Reshape};
-use crate::kernels::elementwise::{Add, Map, MapGradient, Mul, Relu, Zip};
+use crate::kernels::elementwise::{Add, Div, Gelu, Map, MapGradient, Mul, Relu, Zip};
 use crate::kernels::isa::Isa;
-use crate::kernels::product::{Action, Finish, Product};
+use crate::kernels::product::{Action, Finish, Operand, Product};
 use crate::kernels::walk::Walk;
 use crate::tensor::Lane;
 use std::collections::{HashMap, HashSet};
@@ -70,7 +70,7 @@ impl Program {
         });
     }
 
-    /// Merges biases, scales, residual sums and ReLUs into the products that they follow.
+    /// Merges biases, scales, residual sums and activations into the products that they follow.
     pub(crate) fn fuse(&mut self, same_stage: impl Fn(usize, usize) -> bool) {
         let readers = self.reader_counts();
         let mut steps: Vec<Option<Step>> = Vec::new();
@@ -104,32 +104,31 @@ impl Program {
 
     /// How `product`, which writes input `side` of `step`, could do that step's work.
     fn finish_for(&self, step: &Step, side: usize, product: &Step) -> Option<Finish> {
-        let finish = |action, repeated| Finish {
-            action,
-            input: product.inputs.len(),
-            repeated,
-        };
         if self.buffer(product.outputs[0]).fixed != self.buffer(step.outputs[0]).fixed {
             return None;
         }
-        if step.kernel_as::<Map<Relu>>().is_some() {
-            return Some(finish(Action::Relu, false));
-        }
-        if step.kernel_as::<MapGradient<Relu>>().is_some() {
-            return (side == 0).then(|| finish(Action::Gate, false));
-        }
-        let (action, walk): (_, &Walk<2>) = match step.kernel_as::<Zip<Add>>() {
-            Some(add) => (Action::Add, &add.walk),
-            None => (Action::Multiply, &step.kernel_as::<Zip<Mul>>()?.walk),
+        let (action, operand) = if step.kernel_as::<Map<Relu>>().is_some() {
+            (Action::Relu, Operand::None)
+        } else if step.kernel_as::<Map<Gelu>>().is_some() {
+            (Action::Gelu, Operand::None)
+        } else if step.kernel_as::<MapGradient<Relu>>().is_some() && side == 0 {
+            (Action::Gate, Operand::Whole)
+        } else {
+            let (action, walk) = if let Some(add) = step.kernel_as::<Zip<Add>>() {
+                (Action::Add, &add.walk)
+            } else if let Some(multiply) = step.kernel_as::<Zip<Mul>>() {
+                (Action::Multiply, &multiply.walk)
+            } else {
+                let divide = step.kernel_as::<Zip<Div>>().filter(|_| side == 0)?;
+                (Action::Divide, &divide.walk)
+            };
+            (action, other_operand(walk, side, product.kernel_as()?)?)
         };
-        if walk.is_flat([1, 1]) {
-            return Some(finish(action, false));
-        }
-        let mut row_strides = [0; 2];
-        row_strides[side] = walk.run_len() as isize;
-        let by_rows = walk.steps() == [1, 1] && walk.is_rows(row_strides) && walk.run_len() > 0;
-        (by_rows && product.kernel_as::<Product>()?.has_rows_of(walk.run_len()))
-            .then(|| finish(action, true))
+        Some(Finish {
+            action,
+            operand,
+            input: product.inputs.len(),
+        })
     }
 
     /// Packs the right operand of a product in a step of its own, where that saves work.
@@ -147,5 +146,19 @@ impl Program {
             }
             self.steps.push(step);
         }
+    }
+}
+
+/// What `walk` reads beside its operand `side`, if `product`, which writes that, can read it too.
+fn other_operand(walk: &Walk<2>, side: usize, product: &Product) -> Option<Operand> {
+    let own_only = |stride: isize| [0, 1].map(|operand| if operand == side { stride } else { 0 });
+    let row_len = walk.run_len();
+    if walk.is_flat([1, 1]) {
+        Some(Operand::Whole)
+    } else if walk.is_flat(own_only(1)) {
+        Some(Operand::Scalar)
+    } else {
+        let by_rows = walk.steps() == [1, 1] && walk.is_rows(own_only(row_len as isize));
+        (by_rows && row_len > 0 && product.has_rows_of(row_len)).then_some(Operand::Row)
     }
 }

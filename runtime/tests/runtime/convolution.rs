@@ -1,6 +1,6 @@
 //! Convolution and its gradients against a plain loop.
 
-use crate::support::{assert_close, differentiate, random};
+use crate::support::{assert_close, differentiate, mostly_zeros, random};
 use poprun_runtime::ndarray::{ArrayD, indices};
 use poprun_runtime::*;
 
@@ -33,48 +33,91 @@ fn any_geometry_matches_a_plain_loop() {
             seed + 200,
         );
 
-        let ints = |values: &[usize]| values.iter().map(|&value| value as i64).collect::<Vec<_>>();
-        let attributes = Attributes::new()
-            .with("group", groups as i64)
-            .with("strides", ints(&strides))
-            .with("dilations", ints(&dilations))
-            .with("pads", ints(&pads));
-        eprintln!("{:?} {:?} {attributes:?}", image.shape(), filter.shape());
-        let got = differentiate(&[image.clone(), filter.clone()], &|builder, x| {
-            builder.op("Conv", x, attributes.clone())
-        });
-
-        let extent = |axis: usize| {
-            let padded = image.shape()[2 + axis] + pads[axis] + pads[2 + axis];
-            (padded - (kernel[axis] - 1) * dilations[axis] - 1) / strides[axis] + 1
+        let geometry = Geometry {
+            groups,
+            strides,
+            dilations,
+            pads,
         };
-        let shape = (image.shape()[0], groups * features, extent(0), extent(1));
-        let mut output = ArrayD::<f32>::zeros(vec![shape.0, shape.1, shape.2, shape.3]);
-        let (mut of_image, mut of_filter) = (
-            ArrayD::zeros(image.raw_dim()),
-            ArrayD::zeros(filter.raw_dim()),
-        );
-        for (sample, feature, y, x) in indices(shape) {
-            for (channel, row, column) in indices((channels, kernel[0], kernel[1])) {
-                let source = |axis: usize, at: usize, tap: usize| {
-                    (at * strides[axis] + tap * dilations[axis]).wrapping_sub(pads[axis])
-                };
-                let pixel = [
-                    sample,
-                    feature / features * channels + channel,
-                    source(0, y, row),
-                    source(1, x, column),
-                ];
-                let (tap, target) = ([feature, channel, row, column], [sample, feature, y, x]);
-                if let Some(value) = image.get(pixel) {
-                    output[target] += value * filter[tap];
-                    of_image[pixel] += got.probe[target] * filter[tap];
-                    of_filter[tap] += got.probe[target] * value;
-                }
+        check(&image, &filter, geometry);
+    }
+}
+
+#[test]
+fn an_image_that_is_mostly_zeros_matches_it_too() {
+    for (groups, channels, stride) in [(1, 48, 1), (2, 20, 2), (1, 7, 1)] {
+        let image = mostly_zeros(&[2, groups * channels, 9, 10], 1);
+        let filter = random(&[groups * 130, channels, 3, 3], 2);
+        let geometry = Geometry {
+            groups,
+            strides: [stride; 2],
+            dilations: [1; 2],
+            pads: [1; 4],
+        };
+        check(&image, &filter, geometry);
+    }
+}
+
+struct Geometry {
+    groups: usize,
+    strides: [usize; 2],
+    dilations: [usize; 2],
+    pads: [usize; 4],
+}
+
+fn check(image: &ArrayD<f32>, filter: &ArrayD<f32>, geometry: Geometry) {
+    let Geometry {
+        groups,
+        strides,
+        dilations,
+        pads,
+    } = geometry;
+    let (features, channels, kernel) = (
+        filter.shape()[0] / groups,
+        filter.shape()[1],
+        &filter.shape()[2..],
+    );
+    let ints = |values: &[usize]| values.iter().map(|&value| value as i64).collect::<Vec<_>>();
+    let attributes = Attributes::new()
+        .with("group", groups as i64)
+        .with("strides", ints(&strides))
+        .with("dilations", ints(&dilations))
+        .with("pads", ints(&pads));
+    eprintln!("{:?} {:?} {attributes:?}", image.shape(), filter.shape());
+    let got = differentiate(&[image.clone(), filter.clone()], &|builder, x| {
+        builder.op("Conv", x, attributes.clone())
+    });
+
+    let extent = |axis: usize| {
+        let padded = image.shape()[2 + axis] + pads[axis] + pads[2 + axis];
+        (padded - (kernel[axis] - 1) * dilations[axis] - 1) / strides[axis] + 1
+    };
+    let shape = (image.shape()[0], groups * features, extent(0), extent(1));
+    let mut output = ArrayD::<f32>::zeros(vec![shape.0, shape.1, shape.2, shape.3]);
+    let (mut of_image, mut of_filter) = (
+        ArrayD::zeros(image.raw_dim()),
+        ArrayD::zeros(filter.raw_dim()),
+    );
+    for (sample, feature, y, x) in indices(shape) {
+        for (channel, row, column) in indices((channels, kernel[0], kernel[1])) {
+            let source = |axis: usize, at: usize, tap: usize| {
+                (at * strides[axis] + tap * dilations[axis]).wrapping_sub(pads[axis])
+            };
+            let pixel = [
+                sample,
+                feature / features * channels + channel,
+                source(0, y, row),
+                source(1, x, column),
+            ];
+            let (tap, target) = ([feature, channel, row, column], [sample, feature, y, x]);
+            if let Some(value) = image.get(pixel) {
+                output[target] += value * filter[tap];
+                of_image[pixel] += got.probe[target] * filter[tap];
+                of_filter[tap] += got.probe[target] * value;
             }
         }
-        assert_close(&got.output, &output, 1e-4);
-        assert_close(&got.gradients[0], &of_image, 1e-4);
-        assert_close(&got.gradients[1], &of_filter, 1e-4);
     }
+    assert_close(&got.output, &output, 1e-4);
+    assert_close(&got.gradients[0], &of_image, 1e-4);
+    assert_close(&got.gradients[1], &of_filter, 1e-4);
 }

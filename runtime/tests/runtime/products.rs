@@ -1,12 +1,12 @@
 //! Matrix products against a plain loop, bit for bit.
 
-use crate::support::{bits, differentiate, machines, random};
-use poprun_runtime::ndarray::{ArrayD, ArrayViewD, IxDyn};
+use crate::support::{bits, differentiate, machines, mostly_zeros, random};
+use poprun_runtime::ndarray::{ArrayD, ArrayViewD, IxDyn, arr0};
 use poprun_runtime::*;
 
 fn plain_product(a: ArrayViewD<f32>, b: ArrayViewD<f32>) -> ArrayD<f32> {
     ArrayD::from_shape_fn(IxDyn(&[a.shape()[0], b.shape()[1]]), |at| {
-        (0..b.shape()[0]).fold(0.0, |sum, k| a[[at[0], k]].mul_add(b[[k, at[1]]], sum))
+        (0..b.shape()[0]).fold(0.0, |sum, k| a[[at[0], k]].mul_add(b[[k, at[1]]], sum)) + 0.0
     })
 }
 
@@ -24,10 +24,25 @@ const SIZES: [[usize; 3]; 10] = [
     [0, 3, 4],
 ];
 
+/// Large enough to leave out zeros, and around the edges of that path's masks and groups.
+const SPARSE_SIZES: [[usize; 3]; 4] = [
+    [64, 128, 128],
+    [131, 70, 300],
+    [9, 333, 650],
+    [150, 17, 129],
+];
+
+/// Each size with a left operand, which for the sparse sizes is two thirds zeros.
+fn cases() -> impl Iterator<Item = ([usize; 3], ArrayD<f32>)> {
+    let dense = SIZES.map(|size| (size, random(&size[..2], 1)));
+    let sparse = SPARSE_SIZES.map(|size| (size, mostly_zeros(&size[..2], 1)));
+    dense.into_iter().chain(sparse)
+}
+
 #[test]
 fn each_element_is_one_chain_of_fused_multiply_adds() {
-    for [rows, depth, columns] in SIZES {
-        let (a, b) = (random(&[rows, depth], 1), random(&[depth, columns], 2));
+    for ([_, depth, columns], a) in cases() {
+        let b = random(&[depth, columns], 2);
         let got = differentiate(&[a.clone(), b.clone()], &|builder, x| {
             builder.matmul(x[0], x[1])
         });
@@ -45,15 +60,10 @@ fn each_element_is_one_chain_of_fused_multiply_adds() {
 
 #[test]
 fn packed_weights_and_fused_steps_keep_those_bits() {
-    for ([rows, depth, columns], options) in SIZES
-        .into_iter()
-        .flat_map(|size| machines().into_iter().map(move |it| (size, it)))
-    {
-        let (x, bias, skip) = (
-            random(&[rows, depth], 1),
-            random(&[columns], 2),
-            random(&[rows, columns], 3),
-        );
+    let on_each_machine =
+        |case: (_, ArrayD<f32>)| machines().into_iter().map(move |it| (case.clone(), it));
+    for (([rows, depth, columns], x), options) in cases().flat_map(on_each_machine) {
+        let (bias, skip) = (random(&[columns], 2), random(&[rows, columns], 3));
         let mut builder = Builder::new();
         let input = builder.input("x", DType::F32, &[rows, depth]).unwrap();
         let weight = builder
@@ -79,6 +89,110 @@ fn packed_weights_and_fused_steps_keep_those_bits() {
             let want = ((plain_product(x.view(), weight.t()) + &bias) * &bias + &skip)
                 .mapv(|y| if y > 0.0 { y } else { 0.0 });
             assert_eq!(bits(&session.anchor(y).unwrap().to_f32()), bits(&want));
+        }
+    }
+}
+
+/// `x × weight` with weights that are packed ahead, and with a right operand that is an input.
+fn both_ways(x: &ArrayD<f32>, weight: &ArrayD<f32>, options: SessionOptions) -> [ArrayD<f32>; 2] {
+    let mut builder = Builder::new();
+    let left = builder.input("x", DType::F32, x.shape()).unwrap();
+    let rights = [
+        builder.variable("fixed", weight.clone()).unwrap(),
+        builder.input("given", DType::F32, weight.shape()).unwrap(),
+    ];
+    let products = rights.map(|right| builder.matmul(left, right).unwrap());
+    let anchor = |flow: DataFlow, &id| flow.anchor(id, AnchorKind::All);
+    let flow = products.iter().fold(DataFlow::new(1), anchor);
+    let mut session =
+        InferenceSession::new(&builder.finish(), flow, options, Local::new(1)).unwrap();
+    session.set_input(left, x.clone()).unwrap();
+    session.set_input(rights[1], weight.clone()).unwrap();
+    session.run().unwrap();
+    products.map(|id| session.anchor(id).unwrap().to_f32())
+}
+
+#[test]
+fn a_zero_times_an_infinity_or_a_nan_is_a_nan() {
+    let x = mostly_zeros(&[140, 100], 1);
+    for (at, special) in [([0, 0], f32::INFINITY), ([99, 639], f32::NAN)] {
+        let mut weight = random(&[100, 640], 2);
+        weight[at] = special;
+        let alike = |y: &ArrayD<f32>| y.mapv(|y| Some(y.to_bits()).filter(|_| !y.is_nan()));
+        let want = alike(&plain_product(x.view(), weight.view()));
+        assert!(want.iter().filter(|it| it.is_none()).count() > 70);
+        for got in machines()
+            .into_iter()
+            .flat_map(|it| both_ways(&x, &weight, it))
+        {
+            assert!(alike(&got) == want, "{special} at {at:?}");
+        }
+    }
+}
+
+#[test]
+fn a_sum_that_underflows_is_a_positive_zero_with_or_without_zeros() {
+    let weight = ArrayD::from_elem(IxDyn(&[64, 130]), -1e-30);
+    for x in [mostly_zeros(&[64, 64], 1), random(&[64, 64], 1)] {
+        let x = x.mapv(|x| x.abs() * 1e-30);
+        for got in machines()
+            .into_iter()
+            .flat_map(|it| both_ways(&x, &weight, it))
+        {
+            assert!(bits(&got).iter().all(|&bits| bits == 0));
+        }
+    }
+}
+
+#[test]
+fn a_fused_division_and_gelu_give_the_bits_of_separate_steps() {
+    let run = |options: SessionOptions, keep_apart: bool| {
+        let mut builder = Builder::new();
+        let x = builder.input("x", DType::F32, &[7, 40]).unwrap();
+        let weight = builder.variable("weight", random(&[40, 150], 2)).unwrap();
+        let divisor = builder.constant("divisor", arr0(0.3f32)).unwrap();
+        let product = builder.matmul(x, weight).unwrap();
+        let quotient = builder
+            .op("Div", &[product, divisor], Attributes::new())
+            .unwrap();
+        let y = builder.op("Gelu", &[quotient], Attributes::new()).unwrap();
+        // A tensor that the host reads is not fused away.
+        let anchors = if keep_apart {
+            &[y, product, quotient][..]
+        } else {
+            &[y]
+        };
+        let anchor = |flow: DataFlow, &id| flow.anchor(id, AnchorKind::All);
+        let flow = anchors.iter().fold(DataFlow::new(1), anchor);
+        let mut session =
+            InferenceSession::new(&builder.finish(), flow, options, Local::new(1)).unwrap();
+        session.set_input(x, random(&[7, 40], 1)).unwrap();
+        session.start_trace();
+        session.run().unwrap();
+        let names: Vec<_> = session
+            .finish_trace()
+            .iter()
+            .map(|span| span.name)
+            .collect();
+        assert_eq!(names.contains(&"Gelu"), keep_apart, "{names:?}");
+        bits(&session.anchor(y).unwrap().to_f32())
+    };
+    for options in machines() {
+        assert_eq!(run(options.clone(), false), run(options, true));
+    }
+}
+
+#[test]
+fn threads_with_several_shares_each_keep_those_bits() {
+    for x in [
+        random(&[730, 96], 1),
+        mostly_zeros(&[730, 96], 1),
+        random(&[20, 2400], 1),
+    ] {
+        let weight = random(&[x.shape()[1], 390], 2);
+        let want = bits(&plain_product(x.view(), weight.view()));
+        for got in both_ways(&x, &weight, SessionOptions::default().threads(2)) {
+            assert!(bits(&got) == want);
         }
     }
 }

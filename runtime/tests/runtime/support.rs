@@ -15,6 +15,17 @@ pub fn random(shape: &[usize], seed: u64) -> ArrayD<f32> {
     })
 }
 
+/// [`random`] values, two thirds of which are zeros of either sign.
+pub fn mostly_zeros(shape: &[usize], seed: u64) -> ArrayD<f32> {
+    random(shape, seed).mapv(|value| {
+        if value.abs() < 0.67 {
+            value * 0.0
+        } else {
+            value
+        }
+    })
+}
+
 pub fn bits(array: &ArrayD<f32>) -> Vec<u32> {
     array.iter().map(|value| value.to_bits()).collect()
 }

@@ -1,49 +1,53 @@
-//! Elementwise work that a product does on its rows while they are still in the L1 cache.
+//! Elementwise work that a product does on its rows while they are still in the cache.
 
-use crate::kernels::math::gated;
+use crate::kernels::elementwise::{Function, Gelu, Relu};
 use crate::program::Inputs;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Action {
     Add,
     Multiply,
+    Divide,
     /// Zero where the operand is not positive: the gradient of a ReLU.
     Gate,
     Relu,
+    Gelu,
+}
+
+/// How much of the output the other operand of an action covers before it repeats.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Operand {
+    None,
+    Scalar,
+    Row,
+    Whole,
 }
 
 /// One fused step. It gives the bits of the kernel that it replaces.
 #[derive(Clone, Copy)]
 pub(crate) struct Finish {
     pub(crate) action: Action,
-    /// Which of the product's inputs is the other operand.
+    pub(crate) operand: Operand,
+    /// Which of the product's inputs holds the operand.
     pub(crate) input: usize,
-    /// Whether that operand is one row for all rows, rather than as large as the output.
-    pub(crate) repeated: bool,
 }
 
 pub(super) struct Finisher<'a> {
     finish: Finish,
-    operand: &'a [f32],
+    values: &'a [f32],
 }
 
 impl Finish {
     /// Gets ready for rows that start `base` elements past their own offset.
     #[inline(always)]
     pub(super) fn prepare(self, inputs: Inputs<'_>, base: usize) -> Finisher<'_> {
-        let operand = if self.action == Action::Relu {
-            &[]
-        } else {
-            let whole = inputs.get::<f32>(self.input);
-            &whole[if base < whole.len() {
-                base
-            } else {
-                base % whole.len()
-            }..]
+        let values = match self.operand {
+            Operand::None => &[0.0],
+            _ => inputs.get::<f32>(self.input),
         };
         Finisher {
             finish: self,
-            operand,
+            values: &values[base % values.len()..],
         }
     }
 }
@@ -51,19 +55,35 @@ impl Finish {
 impl Finisher<'_> {
     #[inline(always)]
     pub(super) fn apply(&self, sums: &mut [f32], row: usize) {
-        let start = if self.finish.repeated { 0 } else { row };
         match self.finish.action {
-            Action::Add => combine(sums, &self.operand[start..], |sum, other| sum + other),
-            Action::Multiply => combine(sums, &self.operand[start..], |sum, other| sum * other),
-            Action::Gate => combine(sums, &self.operand[start..], gated),
-            Action::Relu => sums.iter_mut().for_each(|sum| *sum = gated(*sum, *sum)),
+            Action::Add => self.combine(sums, row, |sum, other| sum + other),
+            Action::Multiply => self.combine(sums, row, |sum, other| sum * other),
+            Action::Divide => self.combine(sums, row, |sum, other| sum / other),
+            Action::Gate => self.combine(sums, row, |sum, other| Relu.chain(sum, other)),
+            // Adding a zero that the compiler cannot see keeps it from masked stores; see `gated`.
+            Action::Relu => self.combine(sums, row, |sum, zero| Relu.value(sum) + zero),
+            Action::Gelu => {
+                for sum in sums {
+                    *sum = Gelu.value(*sum);
+                }
+            }
         }
     }
-}
 
-#[inline(always)]
-fn combine(sums: &mut [f32], operand: &[f32], function: impl Fn(f32, f32) -> f32) {
-    for (sum, &other) in sums.iter_mut().zip(operand) {
-        *sum = function(*sum, other);
+    #[inline(always)]
+    fn combine(&self, sums: &mut [f32], row: usize, function: impl Fn(f32, f32) -> f32) {
+        let others = match self.finish.operand {
+            Operand::Whole => &self.values[row..],
+            Operand::Row => self.values,
+            Operand::None | Operand::Scalar => {
+                for sum in sums {
+                    *sum = function(*sum, self.values[0]);
+                }
+                return;
+            }
+        };
+        for (sum, &other) in sums.iter_mut().zip(others) {
+            *sum = function(*sum, other);
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! The left operand as the micro-kernel reads it: in place, unless it is transposed.
 
-use super::blocking::MAX_BLOCK_DEPTH;
+use super::dense::MAX_BLOCK_DEPTH;
 use super::tile::TILE_ROWS;
+use super::vector::{LINE_LEN, prefetch};
 
 /// Rows that are gathered together, so that most of each cache line is used.
 pub(super) const GROUP_ROWS: usize = 4 * TILE_ROWS;
@@ -25,6 +26,8 @@ pub(super) struct Left<'a> {
     pub(super) elements: &'a [f32],
     pub(super) rows: &'a [u32],
     pub(super) depth: &'a [u32],
+    /// The rows of the strips that follow.
+    pub(super) upcoming: &'a [u32],
 }
 
 impl<'a> Left<'a> {
@@ -36,6 +39,17 @@ impl<'a> Left<'a> {
             && columns >= 64
     }
 
+    /// Asks for row `index` of the next strip.
+    #[inline(always)]
+    pub(super) fn prefetch_upcoming(&self, index: usize) {
+        if let Some(&row) = self.upcoming.get(index).filter(|_| index < TILE_ROWS) {
+            let row = self.elements.as_ptr().wrapping_add(row as usize);
+            for &offset in self.depth.iter().step_by(LINE_LEN) {
+                prefetch(row.wrapping_add(offset as usize));
+            }
+        }
+    }
+
     /// Strip `index` of what [`gather`] wrote.
     pub(super) fn gathered(gathered: &'a [f32], index: usize, depth: usize) -> Self {
         let elements = &gathered[index * depth * TILE_ROWS..][..depth * TILE_ROWS];
@@ -43,6 +57,7 @@ impl<'a> Left<'a> {
             elements,
             rows: &GATHERED_ROWS,
             depth: &GATHERED_DEPTH[..depth],
+            upcoming: &[],
         }
     }
 }

@@ -1,33 +1,36 @@
 //! Matrix products. Dense layers, convolutions and all their gradients run on this one kernel.
 
-mod blocking;
+mod dense;
 mod finish;
 mod layout;
 mod left;
 mod pack;
+mod shares;
+mod sparse;
+mod task;
 mod tile;
 mod vector;
 
-pub(crate) use finish::{Action, Finish};
+pub(crate) use finish::{Action, Finish, Operand};
 pub(crate) use layout::{Matrices, Offsets, Part};
 
 use super::isa::Isa;
 use crate::error::Result;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
-use blocking::{Target, Task, panel_width};
-use pack::{Pack, Packed};
+use pack::Pack;
+use shares::{LEAST_SHARED_WORK, Shares};
 use std::ops::Range;
-use tile::TILE_ROWS;
-
-/// Below this many multiply-adds, waking another thread costs more than it saves.
-const LEAST_SHARED_WORK: usize = 1 << 18;
+use task::{Target, Task, panel_width};
 
 type GradientRule = Box<dyn Fn(&mut Program, &Backward) -> Gradients + Send + Sync>;
 
 /// Multiplies input 0 by input 1. The parts together write every element of the output once.
 pub(crate) struct Product {
     parts: Vec<Part>,
-    packed: Option<Packed>,
+    /// The lines in each panel of input 1, if that comes packed.
+    packed_lines: Option<usize>,
+    /// For each part, the rows of input 1 that it reads, as runs of neighbours.
+    runs: Vec<Vec<Range<usize>>>,
     finish: Vec<Finish>,
     gradient: Option<GradientRule>,
 }
@@ -40,8 +43,12 @@ impl Product {
             "the matrices of a product must agree"
         );
         Self {
+            runs: parts
+                .iter()
+                .map(|part| vec![(0..part.b.rows.len())])
+                .collect(),
             parts,
-            packed: None,
+            packed_lines: None,
             finish: Vec::new(),
             gradient: None,
         }
@@ -78,52 +85,43 @@ impl Product {
             return None;
         }
         let (pack, packed) = Pack::shared_by(&self.parts, panel_width(isa))?;
-        self.packed = Some(packed);
+        (self.packed_lines, self.runs) = (Some(packed.lines), packed.runs);
         Some(pack)
-    }
-}
-
-/// The rows and columns of one of `pieces` shares of a matrix, cut along its longer side.
-fn share(matrices: &Matrices, width: usize, piece: usize, pieces: usize) -> [Range<usize>; 2] {
-    let (rows, columns) = (matrices.rows.len(), matrices.columns.len());
-    let cut = |len: usize, unit: usize| {
-        let edge = |piece: usize| (len.div_ceil(unit) * piece / pieces * unit).min(len);
-        edge(piece)..edge(piece + 1)
-    };
-    if columns >= rows && columns >= pieces * width {
-        [0..rows, cut(columns, width)]
-    } else {
-        [cut(rows, TILE_ROWS), 0..columns]
     }
 }
 
 impl Kernel for Product {
     fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        let (left, right) = (inputs.get::<f32>(0), inputs.get::<f32>(1));
         let output = outputs.take::<f32>();
-        let fits =
-            |part: &Part| part.a.fits(inputs.get::<f32>(0).len()) && part.c.fits(output.len());
+        let fits = |part: &Part| part.a.fits(left.len()) && part.c.fits(output.len());
         assert!(
             self.parts.iter().all(fits),
             "the matrices of a product must lie in their buffers"
         );
-        let (target, threads) = (Target(output.as_mut_ptr()), context.pool.threads());
-        let tasks = self.parts.iter().enumerate().flat_map(|(index, part)| {
-            let batches = part.c.batches.len();
-            let shared = part.multiply_adds() >= LEAST_SHARED_WORK;
-            let pieces = if shared { threads.div_ceil(batches) } else { 1 };
-            (0..batches * pieces).map(move |task| {
-                let [rows, columns] =
-                    share(&part.c, panel_width(context.isa), task % pieces, pieces);
-                let packed = self
-                    .packed
-                    .as_ref()
-                    .map(|packed| (packed.depth, &packed.runs[index][..]));
+        let (target, width) = (Target(output.as_mut_ptr()), panel_width(context.isa));
+        let tasks = self.parts.iter().zip(&self.runs).flat_map(|(part, runs)| {
+            let is_sparse = sparse::pays(part, left);
+            let shares = Shares::new(part, context.pool.threads(), width, is_sparse);
+            (0..part.c.batches.len() * shares.count).map(move |task| {
+                let (batch, [rows, columns]) =
+                    (task / shares.count, shares.get(task % shares.count));
+                let right_start = match self.packed_lines {
+                    Some(lines) => batch * lines * part.b.columns.len().next_multiple_of(width),
+                    None => part.b.batches[batch] as usize,
+                };
                 Task {
                     part,
-                    batch: task / pieces,
+                    batch,
                     rows,
                     columns,
-                    packed,
+                    left: left
+                        .get(part.a.batches[batch] as usize..)
+                        .unwrap_or_default(),
+                    right: right.get(right_start..).unwrap_or_default(),
+                    is_sparse,
+                    packed_lines: self.packed_lines,
+                    runs,
                     finish: &self.finish,
                     inputs,
                     target,

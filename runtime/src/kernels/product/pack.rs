@@ -1,48 +1,103 @@
 //! Lays the right operand out as panels: a few columns wide, one row after another.
 
 use super::layout::{Matrices, Offsets, Part};
+use super::vector::transposed;
 use crate::error::Result;
 use crate::kernels::isa::vectorized;
 use crate::program::{Context, Inputs, Kernel, Outputs};
 use std::ops::Range;
+
+/// The side of the squares that are transposed in registers.
+const SQUARE: usize = 4;
+/// The shortest stretch of a row that is copied as a whole.
+const STRETCH: usize = 16;
+
+#[inline(always)]
+fn are_neighbours(offsets: &[u32]) -> bool {
+    let steps = offsets.iter().zip(offsets[0]..);
+    steps.fold(true, |so_far, (&offset, next)| so_far & (offset == next))
+}
 
 /// Copies `rows` × `columns` of the matrix at `source` into panels of `WIDTH`, padded with zeros.
 #[inline(always)]
 pub(super) fn pack<const WIDTH: usize>(
     source: &[f32],
     rows: &[u32],
-    all_columns: &Offsets,
-    columns: Range<usize>,
+    columns: &[u32],
     panels: &mut [f32],
 ) {
     let (lines, _) = panels.as_chunks_mut::<WIDTH>();
-    let whole = if all_columns.is_contiguous() {
-        columns.len() / WIDTH
-    } else {
-        0
-    };
-    if whole > 0 {
-        // Row by row, so that the source is read in order.
-        for (index, &row) in rows.iter().enumerate() {
-            let (pieces, _) =
-                source[row as usize + columns.start..][..whole * WIDTH].as_chunks::<WIDTH>();
-            for (panel, piece) in pieces.iter().enumerate() {
-                lines[panel * rows.len() + index] = *piece;
+    let (whole_panels, _) = columns.as_chunks::<WIDTH>();
+    let in_stretches = |panel: &&[u32; WIDTH]| panel.chunks(STRETCH).all(are_neighbours);
+    let whole = whole_panels.iter().take_while(in_stretches).count();
+    // Row by row, so that the source is read in order.
+    for (index, &row) in rows.iter().enumerate().filter(|_| whole > 0) {
+        for (panel, offsets) in whole_panels[..whole].iter().enumerate() {
+            let (stretches, _) = lines[panel * rows.len() + index].as_chunks_mut::<STRETCH>();
+            for (stretch, offsets) in stretches.iter_mut().zip(offsets.as_chunks::<STRETCH>().0) {
+                stretch.copy_from_slice(&source[row as usize + offsets[0] as usize..][..STRETCH]);
             }
         }
     }
-    for (panel, offsets) in all_columns[columns].chunks(WIDTH).enumerate().skip(whole) {
-        for (line, &row) in lines[panel * rows.len()..].iter_mut().zip(rows) {
+    for (panel, offsets) in columns.chunks(WIDTH).enumerate().skip(whole) {
+        let lines = &mut lines[panel * rows.len()..][..rows.len()];
+        if offsets.len() < WIDTH {
+            lines.fill([0.0; WIDTH]);
+        }
+        gather_panel(source, rows, offsets, lines);
+    }
+}
+
+/// Fills a panel whose columns lie apart: by squares where its rows are neighbours.
+#[inline(always)]
+fn gather_panel<const WIDTH: usize>(
+    source: &[f32],
+    rows: &[u32],
+    columns: &[u32],
+    lines: &mut [[f32; WIDTH]],
+) {
+    for (rows, lines) in rows.chunks(STRETCH).zip(lines.chunks_mut(STRETCH)) {
+        let mut done = 0;
+        if let Ok(lines) = <&mut [_; STRETCH]>::try_from(&mut *lines)
+            && are_neighbours(rows)
+        {
+            // Each column is a cache line of the source, which is used up at once.
+            for offsets in columns.as_chunks::<SQUARE>().0 {
+                let stretch = |column: usize| {
+                    let start = rows[0] as usize + offsets[column] as usize;
+                    source[start..][..STRETCH].as_chunks::<SQUARE>().0
+                };
+                let [a, b, c, d] = [stretch(0), stretch(1), stretch(2), stretch(3)];
+                for index in 0..STRETCH / SQUARE {
+                    let square = transposed([a[index], b[index], c[index], d[index]]);
+                    for (line, row) in lines[index * SQUARE..].iter_mut().zip(&square) {
+                        line[done..][..SQUARE].copy_from_slice(row);
+                    }
+                }
+                done += SQUARE;
+            }
+        }
+        for (line, &row) in lines.iter_mut().zip(rows).filter(|_| done < columns.len()) {
             let row = &source[row as usize..];
-            *line = [0.0; WIDTH];
-            for (element, &offset) in line.iter_mut().zip(offsets) {
+            for (element, &offset) in line[done..].iter_mut().zip(&columns[done..]) {
                 *element = row[offset as usize];
             }
         }
     }
 }
 
+#[inline(always)]
+pub(super) fn are_finite(values: &[f32]) -> bool {
+    let largest = values
+        .iter()
+        .map(|value| value.abs().to_bits())
+        .fold(0, u32::max);
+    largest < f32::INFINITY.to_bits()
+}
+
 /// Packs a whole operand in a step of its own, for weights that several products will read.
+///
+/// Each panel ends with a line more, which is NaN if any of its elements is not finite.
 pub(crate) struct Pack {
     operand: Matrices,
     width: usize,
@@ -50,8 +105,8 @@ pub(crate) struct Pack {
 
 /// Where the parts of a product find their rows in the output of a [`Pack`].
 pub(super) struct Packed {
-    /// The rows in each panel.
-    pub(super) depth: usize,
+    /// The lines in each panel.
+    pub(super) lines: usize,
     /// For each part, its rows as runs of neighbours.
     pub(super) runs: Vec<Vec<Range<usize>>>,
 }
@@ -79,7 +134,7 @@ impl Pack {
             return None;
         }
         let packed = Packed {
-            depth: rows.len(),
+            lines: rows.len() + 1,
             runs,
         };
         let rows = Offsets::new(rows.into_iter().map(|row| row as usize));
@@ -95,7 +150,7 @@ impl Pack {
         ))
     }
 
-    /// The shape of the output: batches, panels, rows, columns.
+    /// The shape of the output: batches, panels, lines, columns.
     pub(crate) fn shape(&self) -> [usize; 4] {
         let Matrices {
             batches,
@@ -105,7 +160,7 @@ impl Pack {
         [
             batches.len(),
             columns.len().div_ceil(self.width),
-            rows.len(),
+            rows.len() + 1,
             self.width,
         ]
     }
@@ -138,14 +193,15 @@ impl Kernel for Pack {
             for (index, panel) in (start / (depth * width)..).zip(chunk.chunks_mut(depth * width)) {
                 let source = &inputs.get::<f32>(0)[batches[index / panels] as usize..];
                 let first = index % panels * width;
-                let range = first..columns.len().min(first + width);
-                vectorized!(
-                    context.isa,
+                let columns = &columns[first..columns.len().min(first + width)];
+                let (panel, verdict) = panel.split_at_mut(rows.len() * width);
+                vectorized!(context.isa, {
                     match width {
-                        16 => pack::<16>(source, rows, columns, range, panel),
-                        _ => pack::<64>(source, rows, columns, range, panel),
+                        16 => pack::<16>(source, rows, columns, panel),
+                        _ => pack::<64>(source, rows, columns, panel),
                     }
-                );
+                    verdict.fill(if are_finite(panel) { 0.0 } else { f32::NAN });
+                });
             }
         });
         Ok(())

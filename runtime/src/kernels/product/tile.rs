@@ -1,7 +1,8 @@
 //! The micro-kernel.
 
 use super::left::Left;
-use super::vector::Vector;
+use super::task::Panels;
+use super::vector::{Vector, prefetch};
 use std::ops::Range;
 
 /// Rows of a tile. With two or four vectors across, its sums fill most of the registers.
@@ -9,8 +10,7 @@ pub(super) const TILE_ROWS: usize = 6;
 
 /// Some rows of the right operand, in panels.
 pub(super) struct Block<'a> {
-    pub(super) panels: &'a [f32],
-    pub(super) panel_stride: usize,
+    pub(super) panels: Panels<'a>,
     /// The left operand's offset for each of those rows.
     pub(super) depth: &'a [u32],
     pub(super) columns: Range<usize>,
@@ -38,9 +38,12 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
     let c: [*mut f32; ROWS] = std::array::from_fn(|row| target.wrapping_add(offset(c_rows, row)));
     let mut staging = [[0.0; WIDTH]; ROWS];
     for (panel, first) in (0..block.columns.len()).step_by(WIDTH).enumerate() {
-        let b = &block.panels[panel * block.panel_stride..][..block.depth.len() * WIDTH];
+        let b = &block.panels.elements[panel * block.panels.stride..][..block.depth.len() * WIDTH];
         let width = WIDTH.min(block.columns.len() - first);
         let c = c.map(|row| row.wrapping_add(first));
+        // Each tile asks for a row of the next strip, and for the place of its own sums.
+        left.prefetch_upcoming(panel);
+        c.iter().for_each(|&row| prefetch(row));
         // A tile that ends inside a vector goes through `staging`, so as not to touch what follows.
         let ragged = !width.is_multiple_of(V::LANES);
         let sums = if ragged {
@@ -106,7 +109,9 @@ unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: 
         }
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                sums[row][vector].store(c[row].add(vector * V::LANES));
+                sums[row][vector]
+                    .plus_zero()
+                    .store(c[row].add(vector * V::LANES));
             }
         }
     }

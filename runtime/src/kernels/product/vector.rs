@@ -14,13 +14,49 @@ pub(super) trait Vector: Copy {
     unsafe fn store(self, to: *mut f32);
     /// `self + a * b`, rounded once.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
+    /// `self + 0.0`, which changes nothing but a negative zero.
+    unsafe fn plus_zero(self) -> Self;
+    /// A bit for each lane that is not zero, the first lane lowest.
+    unsafe fn nonzero_bits(self) -> u64;
+}
+
+/// The floats of a cache line.
+pub(super) const LINE_LEN: usize = 16;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(super) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Swaps the rows and the columns of a square.
+#[inline(always)]
+pub(super) fn transposed(square: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
+    // The compiler would move the elements one by one.
+    #[cfg(target_arch = "x86_64")]
+    {
+        let [mut a, mut b, mut c, mut d] = bytemuck::cast(square);
+        // SAFETY: every x86-64 CPU has these instructions.
+        unsafe { std::arch::x86_64::_MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
+        bytemuck::cast([a, b, c, d])
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::array::from_fn(|column| square.map(|row| row[column]))
 }
 
 /// Implements [`Vector`] with one expression for each method.
 macro_rules! implement_vector {
     (
         $register:ty, $lanes:literal, |$value:ident| $splat:expr, |$from:ident| $load:expr,
-        |$stored:ident, $to:ident| $store:expr, |$sum:ident, $a:ident, $b:ident| $add_product:expr $(,)?
+        |$stored:ident, $to:ident| $store:expr, |$sum:ident, $a:ident, $b:ident| $add_product:expr,
+        |$signed:ident| $plus_zero:expr, |$tested:ident| $nonzero_bits:expr $(,)?
     ) => {
         // The trait's contract is all that these one-line bodies need.
         #[allow(unsafe_op_in_unsafe_fn)]
@@ -48,6 +84,18 @@ macro_rules! implement_vector {
                 let $sum = self;
                 $add_product
             }
+
+            #[inline(always)]
+            unsafe fn plus_zero(self) -> Self {
+                let $signed = self;
+                $plus_zero
+            }
+
+            #[inline(always)]
+            unsafe fn nonzero_bits(self) -> u64 {
+                let $tested = self;
+                $nonzero_bits
+            }
         }
     };
 }
@@ -59,6 +107,8 @@ implement_vector!(
     |from| from.cast::<Self>().read(),
     |lanes, to| to.cast::<Self>().write(lanes),
     |sum, a, b| std::array::from_fn(|lane| a[lane].mul_add(b[lane], sum[lane])),
+    |lanes| lanes.map(|lane| lane + 0.0),
+    |lanes| (0..4).fold(0, |bits, lane| bits | u64::from(lanes[lane] != 0.0) << lane),
 );
 
 #[cfg(target_arch = "x86_64")]
@@ -73,6 +123,8 @@ mod x86 {
         |from| _mm256_loadu_ps(from),
         |lanes, to| _mm256_storeu_ps(to, lanes),
         |sum, a, b| _mm256_fmadd_ps(a, b, sum),
+        |lanes| _mm256_add_ps(lanes, _mm256_setzero_ps()),
+        |lanes| _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NEQ_UQ>(lanes, _mm256_setzero_ps())) as u64,
     );
 
     implement_vector!(
@@ -82,6 +134,8 @@ mod x86 {
         |from| _mm512_loadu_ps(from),
         |lanes, to| _mm512_storeu_ps(to, lanes),
         |sum, a, b| _mm512_fmadd_ps(a, b, sum),
+        |lanes| _mm512_add_ps(lanes, _mm512_setzero_ps()),
+        |lanes| _mm512_cmp_ps_mask::<_CMP_NEQ_UQ>(lanes, _mm512_setzero_ps()).into(),
     );
 }
 
@@ -97,5 +151,11 @@ mod arm {
         |from| vld1q_f32(from),
         |lanes, to| vst1q_f32(to, lanes),
         |sum, a, b| vfmaq_f32(sum, a, b),
+        |lanes| vaddq_f32(lanes, vdupq_n_f32(0.0)),
+        |lanes| vaddvq_u32(vbicq_u32(
+            vld1q_u32([1, 2, 4, 8].as_ptr()),
+            vceqzq_f32(lanes)
+        ))
+        .into(),
     );
 }

@@ -1,0 +1,68 @@
+//! Divides the matrices of a product among threads.
+
+use super::layout::Part;
+use super::tile::TILE_ROWS;
+use std::ops::Range;
+
+/// Below this many multiply-adds, waking another thread costs more than it saves.
+pub(super) const LEAST_SHARED_WORK: usize = 1 << 18;
+/// With several shares for each thread, a core that is disturbed holds the others up less.
+const MOST_FOR_EACH_THREAD: usize = 4;
+/// What such a share keeps at least, so that it does not spend its time on loading operands.
+const LEAST_WORK: usize = 1 << 21;
+const LEAST_ROWS: usize = 120;
+const LEAST_COLUMNS: usize = 64;
+
+/// Equal shares of one matrix, cut along one side.
+#[derive(Clone, Copy)]
+pub(super) struct Shares {
+    pub(super) count: usize,
+    sides: [usize; 2],
+    axis: usize,
+    /// Cuts fall on multiples of this.
+    unit: usize,
+}
+
+impl Shares {
+    /// A sparse product scans its left operand once for all columns, so it prefers to keep them.
+    pub(super) fn new(part: &Part, threads: usize, panel_width: usize, is_sparse: bool) -> Self {
+        let sides @ [rows, columns] = [part.c.rows.len(), part.c.columns.len()];
+        let (batches, work) = (part.c.batches.len(), part.multiply_adds());
+        let along = |axis: usize, count: usize| Self {
+            count,
+            sides,
+            axis,
+            unit: [TILE_ROWS, panel_width][axis],
+        };
+        if threads == 1 || work < LEAST_SHARED_WORK {
+            return along(0, 1);
+        }
+        let most = (work / threads / LEAST_WORK).min(MOST_FOR_EACH_THREAD);
+        for count in (1..=most)
+            .rev()
+            .map(|each| (each * threads).div_ceil(batches))
+        {
+            if rows >= count * LEAST_ROWS && (is_sparse || rows > columns) {
+                return along(0, count);
+            }
+            if columns >= count * LEAST_COLUMNS && !is_sparse {
+                return along(1, count);
+            }
+        }
+        let count = threads.div_ceil(batches);
+        along(
+            usize::from(columns >= rows && columns >= count * panel_width),
+            count,
+        )
+    }
+
+    /// The rows and the columns of a share.
+    pub(super) fn get(&self, index: usize) -> [Range<usize>; 2] {
+        let len = self.sides[self.axis];
+        let edge =
+            |index: usize| (len.div_ceil(self.unit) * index / self.count * self.unit).min(len);
+        let mut ranges = self.sides.map(|side| 0..side);
+        ranges[self.axis] = edge(index)..edge(index + 1);
+        ranges
+    }
+}
