@@ -5,7 +5,7 @@
 //!          └─ ssh ── guard ── agent (another host) ── instance, …
 //! ```
 //!
-//! The launcher decides, and holds the rendezvous. Agents are the same binary, run again: its
+//! The launcher decides, and holds the rendezvous. Agents are the same binary, forked or run again: its
 //! `main` must begin with [`serve_if_agent`]. A launcher takes over its process's signals and
 //! children, so it must be started on the main thread, before any other.
 
@@ -48,12 +48,12 @@ pub fn serve_if_agent() -> Option<ExitCode> {
         .map(|argument| argument.into_string().ok());
     let (flag, name) = (arguments.next()??, arguments.next()??);
     let served = match flag.as_str() {
-        LOCAL_AGENT_FLAG => block_on(agent::serve(&name, Place::Local)),
-        REMOTE_AGENT_FLAG => block_on(agent::serve(&name, Place::Remote)),
+        LOCAL_AGENT_FLAG => agent::run(&name, Place::Local),
+        REMOTE_AGENT_FLAG => agent::run(&name, Place::Remote),
         GUARD_FLAG => agent::guard::watch(&name),
         _ => return None,
     };
-    Some(exit_code(served.map(|()| 0)))
+    Some(status_of(served.map(|()| 0)).into())
 }
 
 /// A job whose options have been checked.
@@ -82,10 +82,11 @@ impl Launch {
             };
             return ExitCode::SUCCESS;
         }
-        exit_code(match config.node_rank {
-            None | Some(0) => block_on(supervisor::run(config)),
+        let outcome = match config.node_rank {
+            None | Some(0) => supervisor::run(config),
             Some(rank) => block_on(nodes::follow(config, rank)),
-        })
+        };
+        status_of(outcome).into()
     }
 }
 
@@ -105,9 +106,9 @@ fn block_on<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     result
 }
 
-fn exit_code(status: io::Result<u8>) -> ExitCode {
-    ExitCode::from(status.unwrap_or_else(|error| {
+fn status_of(outcome: io::Result<u8>) -> u8 {
+    outcome.unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "error: {error}");
         1
-    }))
+    })
 }

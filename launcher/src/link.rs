@@ -4,7 +4,6 @@
 use std::cell::RefCell;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::Command;
@@ -18,10 +17,11 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc;
 
+use crate::agent::LocalAgent;
 use crate::config::Config;
 use crate::output::{Tail, terminal_columns};
 use crate::protocol::{self, Beacon, Export, FromAgent, Outbox, Setup, ToAgent};
-use crate::sys::{signals, spawn};
+use crate::sys::spawn::{self, Child};
 
 /// Another host gets these without being asked, as with poprun.
 const FORWARDED: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS"];
@@ -45,22 +45,17 @@ pub(crate) struct Listener {
 /// Dropping it kills the process that carries it, if there is one.
 pub(crate) struct Link {
     pub outbox: Outbox<ToAgent>,
-    child: Option<Pid>,
+    child: Option<Child>,
     /// The end of ssh's standard error.
     complaints: Rc<RefCell<Tail>>,
 }
 
 impl Link {
-    pub fn local(name: &str, listener: Listener) -> io::Result<Self> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args([crate::LOCAL_AGENT_FLAG, name]);
-        // It must outlive a launcher that is killed, to clean up.
-        let child = spawn::Detached {
-            streams: [None, Some(theirs.into()), None],
-            ..Default::default()
-        }
-        .start(&command)?;
+    pub fn local(agent: LocalAgent, listener: Listener) -> io::Result<Self> {
+        let LocalAgent {
+            socket: ours,
+            child,
+        } = agent;
         ours.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
         tokio::task::spawn_local(async move { listener.end(listener.listen(reader, true).await) });
@@ -111,7 +106,7 @@ impl Link {
         });
         Ok(Self {
             outbox: Outbox::new(writer),
-            child: Some(child),
+            child: Some(Child(child)),
             complaints,
         })
     }
@@ -128,20 +123,11 @@ impl Link {
     }
 
     pub fn pid(&self) -> Option<Pid> {
-        self.child
+        self.child.as_ref().map(|child| child.0)
     }
 
     pub fn complaints(&self) -> String {
         self.complaints.borrow().text()
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        if let Some(child) = self.child {
-            signals::send_to_group(child, libc::SIGKILL);
-            spawn::wait(child);
-        }
     }
 }
 

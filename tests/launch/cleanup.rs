@@ -1,6 +1,7 @@
 //! No process outlives its job. `finish` is what checks that.
 
 use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
 
 use crate::common::{Run, Running, command};
 use crate::{parent_of, shell};
@@ -54,6 +55,28 @@ fn after_sigkill_of_the_agent() {
     let job = littering_job();
     kill(parent_of(job.instance(0, 0)), Signal::SIGKILL).unwrap();
     job.finish().exits_with(1).says("instance 0 to instance 1");
+}
+
+#[test]
+fn after_sigkill_of_all_that_share_the_launchers_name_or_the_programs_words() {
+    let job = littering_job();
+    let instances = [0, 1].map(|index| job.instance(index, 0));
+    let matches = |pid: &Pid| {
+        let read = |file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+        let words = read("comm") + &read("cmdline");
+        words.contains("poprun-rs") || words.contains("trap 'exit 0' USR1")
+    };
+    let everyone = [job.pid(), parent_of(instances[0])]
+        .into_iter()
+        .chain(instances);
+    let doomed: Vec<Pid> = everyone.filter(matches).collect();
+    // Stopping them first lets none react to the death of another.
+    for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+        for &pid in &doomed {
+            let _ = kill(pid, signal);
+        }
+    }
+    job.finish().exits_with(-9);
 }
 
 #[test]

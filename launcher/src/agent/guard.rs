@@ -5,9 +5,10 @@ use std::io;
 use std::process::Command;
 
 use super::{CAUGHT, ORPHANED, clean_up};
-use crate::sys::{descendants, signals, spawn};
+use crate::sys::{descendants, signals, spawn, title};
 
 pub(crate) fn watch(name: &str) -> io::Result<()> {
+    title::set(c"poprun-guard");
     descendants::adopt_orphans()?;
     signals::block(&CAUGHT)?;
     let mut command = Command::new(std::env::current_exe()?);

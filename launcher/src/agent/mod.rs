@@ -5,6 +5,7 @@ mod environment;
 pub(crate) mod guard;
 mod input;
 mod lines;
+mod local;
 mod pipes;
 mod run;
 
@@ -19,12 +20,13 @@ use nix::sys::signal::Signal;
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::mpsc;
 
+pub(crate) use self::local::LocalAgent;
 use self::pipes::Uplink;
 use self::run::Run;
 use crate::protocol::{self, FromAgent, Outbox, Ready, Setup, ToAgent};
 use crate::silence::{self, Silence};
 use crate::sys::signals::Signals;
-use crate::sys::{descendants, network, ports, spawn};
+use crate::sys::{descendants, network, ports, spawn, title};
 
 /// What an agent gets when its guard dies.
 const ORPHANED: Signal = Signal::SIGQUIT;
@@ -96,10 +98,12 @@ fn clean_up(name: &str) {
     let _ = std::fs::remove_dir_all(scratch_folder(name));
 }
 
-pub(crate) async fn serve(name: &str, place: Place) -> io::Result<()> {
+pub(crate) fn run(name: &str, place: Place) -> io::Result<()> {
+    // So that `pkill -9` of the launcher or the program spares the one who cleans up.
+    title::set(c"poprun-agent");
     descendants::adopt_orphans()?;
     spawn::raise_file_limit();
-    let result = serve_link(name, place).await;
+    let result = crate::block_on(serve_link(name, place));
     clean_up(name);
     result
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 use tokio::sync::mpsc;
 
+use crate::agent::LocalAgent;
 use crate::config::Config;
 use crate::link::{self, Heard, Link, Listener};
 use crate::nodes::Joined;
@@ -19,6 +20,8 @@ const FAREWELL_WAIT: Duration = Duration::from_secs(5);
 pub(crate) struct Fleet {
     job_id: String,
     agents: Vec<Option<Agent>>,
+    /// Started ahead, for the first connection to this host.
+    forked: Option<LocalAgent>,
     listener: Listener,
     queue: mpsc::UnboundedReceiver<(u32, Heard)>,
     beacon: Option<Beacon>,
@@ -51,6 +54,7 @@ impl Fleet {
         Ok(Self {
             job_id: job_id.into(),
             agents: (0..hosts).map(|_| None).collect(),
+            forked: None,
             listener: Listener {
                 serial: 0,
                 queue: sender,
@@ -60,6 +64,11 @@ impl Fleet {
             inherited,
             lost: Vec::new(),
         })
+    }
+
+    pub fn fork_local_agent(&mut self) -> io::Result<()> {
+        self.forked = LocalAgent::fork(&self.job_id)?;
+        Ok(())
     }
 
     /// Starts an agent on `host`, unless it has one.
@@ -77,7 +86,11 @@ impl Fleet {
         if config.is_own_host(host) {
             // An agent that replaces this one finds the same scratch folder.
             name = self.job_id.clone();
-            (link, beacon) = (Link::local(&name, listener)?, None);
+            let agent = self
+                .forked
+                .take()
+                .map_or_else(|| LocalAgent::spawn(&name), Ok)?;
+            (link, beacon) = (Link::local(agent, listener)?, None);
         } else {
             if self.beacon.is_none() {
                 self.beacon = Some(network::light_beacon(&self.job_id, config.subnet()).await?);
@@ -199,6 +212,7 @@ impl Fleet {
 
     /// Dismisses the agents, and waits until they have cleaned up.
     pub async fn disband(&mut self, status: u8) {
+        self.forked = None;
         self.tell_all(|| ToAgent::Finish { status });
         // One that is still being reached has started nothing.
         let unready: Vec<_> = self

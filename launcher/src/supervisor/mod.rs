@@ -42,10 +42,22 @@ struct Supervisor {
 }
 
 /// Returns the exit status.
-pub(crate) async fn run(config: Config) -> io::Result<u8> {
+pub(crate) fn run(config: Config) -> io::Result<u8> {
+    let job_id = secret::random(8)?;
+    let mut fleet = Fleet::new(&job_id, config.hosts.len())?;
+    if config
+        .layout
+        .hosts_in_use()
+        .any(|host| config.is_own_host(host))
+    {
+        fleet.fork_local_agent()?;
+    }
+    crate::block_on(supervise(config, job_id, fleet))
+}
+
+async fn supervise(config: Config, job_id: String, fleet: Fleet) -> io::Result<u8> {
     let signals = Signals::catch_for_launcher()?;
     sys::spawn::raise_file_limit();
-    let job_id = secret::random(8)?;
     let mut supervisor = Supervisor {
         job_secret: if config.node_rank.is_some() {
             nodes::shared_secret()
@@ -54,7 +66,7 @@ pub(crate) async fn run(config: Config) -> io::Result<u8> {
         },
         layout: config.layout.clone(),
         restart_count: 0,
-        fleet: Fleet::new(&job_id, config.hosts.len())?,
+        fleet,
         console: Console::open(config.tags, config.log_dir.as_deref())?,
         ticker: silence::ticker(config.options.timeout()),
         input: None,

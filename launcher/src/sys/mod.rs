@@ -6,3 +6,4 @@ pub(crate) mod network;
 pub(crate) mod ports;
 pub(crate) mod signals;
 pub(crate) mod spawn;
+pub(crate) mod title;

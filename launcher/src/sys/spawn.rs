@@ -9,8 +9,10 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString, c_char};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -19,7 +21,7 @@ use nix::errno::Errno;
 use nix::sched::{CloneFlags, CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{AccessFlags, Pid};
+use nix::unistd::{AccessFlags, ForkResult, Pid};
 
 use super::signals;
 
@@ -125,6 +127,38 @@ impl Detached {
             signals::restore_default(signal);
         }
         SigSet::empty().thread_set_mask()
+    }
+}
+
+/// Runs `work` in a copy of this process, in a session of its own and with `stdout` as its output,
+/// which saves loading the binary again. Gives `None` if another thread is running.
+pub(crate) fn fork(stdout: BorrowedFd, work: impl FnOnce() -> u8) -> io::Result<Option<Pid>> {
+    // The folder links to itself, its parent and each thread.
+    if !std::fs::metadata("/proc/self/task").is_ok_and(|threads| threads.nlink() == 3) {
+        return Ok(None);
+    }
+    // SAFETY: this is the only thread, so the child finds no lock held and no write half done.
+    match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Ok(Some(child)),
+        ForkResult::Child => {
+            let is_ready =
+                nix::unistd::setsid().is_ok() && nix::unistd::dup2_stdout(stdout).is_ok();
+            // A panic must not unwind into what the parent was doing.
+            let status = is_ready.then(|| catch_unwind(AssertUnwindSafe(work)).ok());
+            std::process::exit(status.flatten().unwrap_or(1).into())
+        }
+    }
+}
+
+/// A child that is killed, with its process group, and reaped when this is dropped.
+pub(crate) struct Child(pub Pid);
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // It may not lead a group yet.
+        signals::send(self.0, libc::SIGKILL);
+        signals::send_to_group(self.0, libc::SIGKILL);
+        wait(self.0);
     }
 }
 
