@@ -85,7 +85,7 @@ impl Link {
         let rsh = spawn::Detached {
             streams,
             on_our_death: Some(Signal::SIGKILL),
-            cpus: None,
+            ..Default::default()
         };
         let child = rsh.start(&command).map_err(|error| {
             io::Error::other(format!("cannot run {} (see --rsh): {error}", config.rsh[0]))

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::{getpgid, getsid};
 
 use crate::common::{Run, wait_for};
 use crate::{UP_AND_WAIT, from_shell, parent_of, shell, state_of};
@@ -24,6 +25,19 @@ fn signals_that_end_a_job_reach_every_instance_once() {
             "{signal}"
         );
     }
+}
+
+#[test]
+fn instances_lead_groups_in_one_session_that_is_not_the_terminals() {
+    let job = shell("-n 2", "echo up; exec sleep 600").start();
+    job.wait_for_output("up", 2);
+    let instances = [0, 1].map(|index| job.instance(index, 0));
+    let session = |pid| getsid(Some(pid)).unwrap();
+    assert_eq!(instances.map(|pid| getpgid(Some(pid)).unwrap()), instances);
+    assert_eq!(session(instances[0]), session(instances[1]));
+    assert_ne!(session(instances[0]), session(job.pid()));
+    job.signal(Signal::SIGTERM);
+    job.finish().exits_with(143);
 }
 
 #[test]

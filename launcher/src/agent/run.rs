@@ -21,6 +21,8 @@ use crate::silence::Silence;
 use crate::sys::descendants::{self, Change, Process};
 use crate::sys::{cpus, ports, signals, spawn};
 
+/// While starting instances. The launcher takes a much longer one for a failure.
+const LONGEST_SILENCE: Duration = Duration::from_millis(10);
 /// How long a child such as `tee` may run on undisturbed after the last instance.
 const LINGER: Duration = Duration::from_millis(50);
 /// Between SIGTERM and SIGKILL, for a process that an instance left behind.
@@ -86,14 +88,17 @@ impl Run {
         let cpus = cpus::bind(host.setup.binding, indices.len())
             .map_err(|reason| Refusal { reason, status: 2 })?;
         let commands = Commands::new(host, start);
+        let mut last_pause = Instant::now();
         for (local_index, index) in indices.enumerate() {
             let command = commands.of(index);
             let cpus = cpus.as_ref().map(|cpus| cpus[local_index]);
             self.stdin_of(index, host.place)
                 .and_then(|stdin| self.start_instance(index, &command, stdin, cpus))
                 .map_err(|error| cannot_run(index, &command, &error))?;
-            // The launcher takes a long silence for a failure.
-            tokio::task::yield_now().await;
+            if last_pause.elapsed() >= LONGEST_SILENCE {
+                tokio::task::yield_now().await;
+                last_pause = Instant::now();
+            }
         }
         Ok(())
     }
@@ -141,6 +146,7 @@ impl Run {
             streams,
             on_our_death: Some(Signal::SIGKILL),
             cpus,
+            shares_our_session: true,
         }
         .start(command)?;
         self.instances.push(Instance {

@@ -1,10 +1,11 @@
-//! Starting a child in a session of its own, where the terminal's signals do not reach it
+//! Starting a child outside the terminal's session, where the terminal's signals do not reach it
 //! and it cannot change the terminal by opening `/dev/tty`.
 //!
 //! `posix_spawn` cannot set a parent-death signal, and `fork` copies page tables only for `exec`
 //! to tear them down, which doubles the cost of starting a small program. So the child borrows
 //! this process's memory until it calls `exec`, as with `vfork`.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString, c_char};
@@ -15,7 +16,7 @@ use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, CpuSet, sched_setaffinity};
@@ -29,6 +30,11 @@ const CHILD_STACK_BYTES: usize = 64 << 10;
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 static USERS_FILE_LIMIT: OnceLock<(rlim_t, rlim_t)> = OnceLock::new();
+
+thread_local! {
+    /// Kept from one child to the next, since fresh pages are slow to touch.
+    static CHILD_STACK: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// Lets this process open as many files as it may. Its children get the user's limit back.
 pub(crate) fn raise_file_limit() {
@@ -46,22 +52,24 @@ pub(crate) struct Detached {
     /// The child gets this when the thread that started it ends, so use the main thread.
     pub on_our_death: Option<Signal>,
     pub cpus: Option<CpuSet>,
+    /// It only leads a process group, in this process's session. The kernel shares the CPUs
+    /// evenly between sessions, so an instance that yielded to another session would get its core
+    /// straight back.
+    pub shares_our_session: bool,
 }
 
 impl Detached {
     /// Takes the program, the arguments and the variables from `command`. The caller reaps.
     pub fn start(self, command: &Command) -> io::Result<Pid> {
-        let environment = environment_of(command);
-        let path = environment.get(OsStr::new("PATH")).map(OsString::as_os_str);
-        let file = find_program(command.get_program().as_ref(), path).ok_or(Errno::ENOENT)?;
-        let file = CString::new(file.as_os_str().as_bytes())?;
+        let path = match command.get_envs().find(|(name, _)| *name == "PATH") {
+            Some((_, own)) => own.map(OsString::from),
+            None => std::env::var_os("PATH"),
+        };
+        let file = find_program(command.get_program().as_ref(), path.as_deref());
+        let file = CString::new(file.ok_or(Errno::ENOENT)?.as_os_str().as_bytes())?;
         let words = std::iter::once(command.get_program()).chain(command.get_args());
-        let arguments = CStrings::new(words.map(|word| word.as_bytes().to_vec()))?;
-        let variables = CStrings::new(
-            environment
-                .iter()
-                .map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=')),
-        )?;
+        let arguments = CStrings::new(words.map(|word| [word]))?;
+        let variables = environment_of(command)?;
 
         let parent = Pid::this();
         let mut failure = None;
@@ -82,12 +90,14 @@ impl Detached {
             127
         });
         // To run a script that has no `#!` line, `execvpe` copies the arguments to the stack.
-        let mut stack = vec![0; CHILD_STACK_BYTES + size_of_val(&arguments.pointers[..])];
+        let mut stack = CHILD_STACK.take();
+        stack.resize(CHILD_STACK_BYTES + size_of_val(&arguments.pointers[..]), 0);
         let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
         // SAFETY: this thread sleeps until the child has called `exec` or exited, so all that the
         // child borrows outlives it. The child only makes system calls: it neither allocates,
         // takes a lock nor recurses. Signals are read from a descriptor, so no handler runs in it.
         let pid = unsafe { nix::sched::clone(child, &mut stack, flags, Some(libc::SIGCHLD)) }?;
+        CHILD_STACK.set(stack);
         match failure {
             None => Ok(pid),
             Some(error) => {
@@ -99,7 +109,11 @@ impl Detached {
 
     /// Runs in the child.
     fn prepare(&self, parent: Pid) -> nix::Result<()> {
-        nix::unistd::setsid()?;
+        if self.shares_our_session {
+            nix::unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+        } else {
+            nix::unistd::setsid()?;
+        }
         nix::sys::prctl::set_pdeathsig(self.on_our_death)?;
         if Pid::parent() != parent {
             return Err(Errno::ESRCH);
@@ -182,35 +196,51 @@ pub(crate) fn is_executable(file: &Path) -> bool {
     nix::unistd::access(file, AccessFlags::X_OK).is_ok() && file.is_file()
 }
 
-fn environment_of(command: &Command) -> BTreeMap<OsString, OsString> {
-    let mut environment: BTreeMap<_, _> = std::env::vars_os().collect();
-    for (name, value) in command.get_envs() {
-        match value {
-            Some(value) => environment.insert(name.into(), value.into()),
-            None => environment.remove(name),
-        };
-    }
-    environment
+fn environment_of(command: &Command) -> io::Result<CStrings> {
+    // Neither a launcher nor an agent changes its own.
+    static INHERITED: LazyLock<Vec<(OsString, OsString)>> =
+        LazyLock::new(|| std::env::vars_os().collect());
+    let own: BTreeMap<_, _> = command.get_envs().collect();
+    let inherited = INHERITED
+        .iter()
+        .map(|(name, value)| (name.as_os_str(), value.as_os_str()))
+        .filter(|(name, _)| !own.contains_key(name));
+    let set = own
+        .iter()
+        .filter_map(|(&name, &value)| Some((name, value?)));
+    CStrings::new(
+        inherited
+            .chain(set)
+            .map(|(name, value)| [name, "=".as_ref(), value]),
+    )
 }
 
 /// Strings as `exec` takes them.
 struct CStrings {
     /// Ends with a null pointer.
     pointers: Vec<*const c_char>,
-    _strings: Vec<CString>,
+    _bytes: Vec<u8>,
 }
 
 impl CStrings {
-    fn new(strings: impl Iterator<Item = Vec<u8>>) -> io::Result<Self> {
-        let strings = strings.map(CString::new).collect::<Result<Vec<_>, _>>()?;
-        let pointers = strings
-            .iter()
-            .map(|string| string.as_ptr())
-            .chain([std::ptr::null()])
-            .collect();
+    /// Each string comes in parts.
+    fn new<'a, const N: usize>(strings: impl Iterator<Item = [&'a OsStr; N]>) -> io::Result<Self> {
+        let (mut bytes, mut starts) = (Vec::new(), Vec::new());
+        for parts in strings {
+            let start = bytes.len();
+            parts
+                .iter()
+                .for_each(|part| bytes.extend_from_slice(part.as_bytes()));
+            if bytes[start..].contains(&0) {
+                return Err(io::Error::other("an argument or a variable has a NUL byte"));
+            }
+            bytes.push(0);
+            starts.push(start);
+        }
+        let pointers = starts.iter().map(|&start| bytes[start..].as_ptr().cast());
         Ok(Self {
-            pointers,
-            _strings: strings,
+            pointers: pointers.chain([std::ptr::null()]).collect(),
+            _bytes: bytes,
         })
     }
 }
