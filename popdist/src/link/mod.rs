@@ -80,9 +80,14 @@ impl Wire for Links {
         }
     }
 
-    fn read_directly(&mut self, peer: usize, target: &mut [u8]) -> Option<Result<usize, Fault>> {
+    fn read_directly(
+        &mut self,
+        peer: usize,
+        target: &mut [u8],
+        origin: usize,
+    ) -> Option<Result<usize, Fault>> {
         match self.get_mut(peer) {
-            Link::Tcp(link) if link.should_bypass_buffer(target.len()) => {
+            Link::Tcp(link) if link.should_bypass_buffer(target.len(), origin) => {
                 Some(link.read(target).map_err(|Closed| Fault::Closed { peer }))
             }
             _ => None,

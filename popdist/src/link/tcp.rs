@@ -1,4 +1,8 @@
 //! A link over a TCP connection.
+//!
+//! The kernel often puts the start of a message at the start of a page. AMD's CPUs copy fifteen
+//! times slower to a place less than 32 bytes further into a page than the source, and that is
+//! just where `malloc` puts a large buffer. So reads avoid such places.
 
 use std::{io::IoSlice, ops::Range};
 
@@ -14,6 +18,7 @@ use crate::net::Descriptor;
 const READ_AHEAD_BYTES: usize = 8 << 10;
 /// Bytes wait here to be added, so it should stay in the cache.
 const BUFFER_BYTES_MAX: usize = 128 << 10;
+const PAGE_BYTES: usize = 4096;
 
 pub struct TcpLink {
     socket: Descriptor,
@@ -45,12 +50,15 @@ impl TcpLink {
     pub fn peek(&mut self, wanted: usize) -> Result<&[u8], Closed> {
         if self.unread.is_empty() {
             let length = wanted.clamp(READ_AHEAD_BYTES, BUFFER_BYTES_MAX);
-            if self.buffer.len() < length {
+            if self.buffer.len() < PAGE_BYTES + length {
                 // Growing once, to the full size, keeps later calls free of allocation.
                 let is_small = length == READ_AHEAD_BYTES;
-                self.buffer = vec![0; if is_small { length } else { BUFFER_BYTES_MAX }];
+                self.buffer =
+                    vec![0; PAGE_BYTES + if is_small { length } else { BUFFER_BYTES_MAX }];
             }
-            self.unread = 0..read(&self.socket, &mut self.buffer[..length])?;
+            let mid_page = (PAGE_BYTES / 2).wrapping_sub(self.buffer.as_ptr().addr()) % PAGE_BYTES;
+            let count = read(&self.socket, &mut self.buffer[mid_page..][..length])?;
+            self.unread = mid_page..mid_page + count;
         }
         Ok(&self.buffer[self.unread.clone()])
     }
@@ -59,13 +67,23 @@ impl TcpLink {
         self.unread.start += bytes;
     }
 
-    pub fn should_bypass_buffer(&self, bytes: usize) -> bool {
-        self.unread.is_empty() && bytes >= READ_AHEAD_BYTES
+    /// `origin` is as in [`crate::schedule::Wire::read_directly`].
+    pub fn should_bypass_buffer(&self, bytes: usize, origin: usize) -> bool {
+        self.unread.is_empty() && bytes >= READ_AHEAD_BYTES && !is_slow_place(origin)
     }
 
     pub fn read(&mut self, target: &mut [u8]) -> Result<usize, Closed> {
         read(&self.socket, target)
     }
+}
+
+fn is_slow_place(address: usize) -> bool {
+    // Only AMD has this extension, and its presence is cached, unlike the vendor's name.
+    #[cfg(target_arch = "x86_64")]
+    let is_amd = is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_amd = false;
+    is_amd && (1..32).contains(&(address % PAGE_BYTES))
 }
 
 fn read(socket: &Descriptor, target: &mut [u8]) -> Result<usize, Closed> {

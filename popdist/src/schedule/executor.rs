@@ -25,7 +25,13 @@ pub trait Wire {
     fn consume(&mut self, peer: usize, bytes: usize);
 
     /// Reads straight into `target`, where that saves a copy. `None` means: use `peek`.
-    fn read_directly(&mut self, _peer: usize, _target: &mut [u8]) -> Option<Result<usize, Fault>> {
+    /// `origin` is the address that the message's first byte would have, were all of it read so.
+    fn read_directly(
+        &mut self,
+        _peer: usize,
+        _target: &mut [u8],
+        _origin: usize,
+    ) -> Option<Result<usize, Fault>> {
         None
     }
 }
@@ -169,10 +175,11 @@ impl<'a> Executor<'a> {
         let header = header_bytes(receive.header);
         let receivable = self.receivable(&receive);
         let target = &mut memory.write(receive.target)[..receivable - header];
+        let origin = target.as_ptr().addr().wrapping_sub(header);
         while self.received < receivable {
             let count = match (self.received.checked_sub(header), receive.combine) {
                 (None, _) => self.receive_header(receive, wire)?,
-                (Some(done), None) => read(wire, receive.peer, &mut target[done..])?,
+                (Some(done), None) => read(wire, receive.peer, &mut target[done..], origin)?,
                 (Some(done), Some(left)) => {
                     let bytes = wire.peek(receive.peer, target.len() - done)?;
                     let count = self.combine(target, done, bytes, left);
@@ -240,9 +247,14 @@ impl<'a> Executor<'a> {
     }
 }
 
-fn read(wire: &mut impl Wire, peer: usize, target: &mut [u8]) -> Result<usize, Fault> {
+fn read(
+    wire: &mut impl Wire,
+    peer: usize,
+    target: &mut [u8],
+    origin: usize,
+) -> Result<usize, Fault> {
     let wanted = target.len();
-    wire.read_directly(peer, target)
+    wire.read_directly(peer, target, origin)
         .unwrap_or_else(|| copy_out(wire, peer, target, wanted))
 }
 

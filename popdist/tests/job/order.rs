@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use popdist::{Communicator, Element, Reduction, ReplicaGroup, bf16, f16};
+use popdist::{Communicator, Element, Reduction, ReplicaGroup, Transport, bf16, f16};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use crate::support::*;
@@ -194,4 +194,21 @@ fn the_first_nan_in_the_order_wins() {
             }
         });
     }
+}
+
+/// TCP reads take another way to a place just past the start of a page.
+#[test]
+fn where_a_buffer_lies_in_its_page_changes_nothing() {
+    const LENGTH: usize = 3 << 16;
+    let want = sum(&[0, 1, 2], LENGTH, 0..LENGTH);
+    run(configs(3, 3, Transport::Tcp), |communicator| {
+        let mut room = vec![0f32; LENGTH + 2048];
+        let page = room.as_ptr().align_offset(4096);
+        for offset in [0, 1, 4, 8, 16] {
+            let buffer = &mut room[page + offset..][..LENGTH];
+            buffer.copy_from_slice(&row(communicator.index(), LENGTH));
+            communicator.all_reduce(buffer, Reduction::Sum).unwrap();
+            assert!(same_bits(buffer, &want), "{offset} elements in");
+        }
+    });
 }
