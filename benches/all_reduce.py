@@ -6,39 +6,26 @@ Each cell is the median of its runs, and the contenders take turns. Gloo has no 
 """
 
 import argparse
-import json
-import os
 import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
 import harness
-from harness import ROOT
+from harness import ROOT, Command
 
 PEERS = ROOT / "benches/peers"
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
 NEAR_LIMIT = 1.15
 
-Command = list[str | Path]
 Seconds = dict[int, float]
-
-
-def results(command: Command) -> list[dict[str, float]]:
-    """The JSON objects that `command` prints, tagged or not."""
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    finished = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    if finished.returncode != 0:
-        raise SystemExit(f"{command[0]} failed:\n{finished.stderr}")
-    lines = finished.stdout.splitlines()
-    return [json.loads(line[line.index("{") :]) for line in lines if "{" in line]
 
 
 def race(commands: dict[str, Command], runs: int) -> dict[str, Seconds]:
     samples: dict[str, dict[int, list[float]]] = {name: {} for name in commands}
     for _ in range(runs):
         for name, command in commands.items():
-            for line in results(command):
+            for line in harness.json_lines(command):
                 samples[name].setdefault(int(line["bytes"]), []).append(line["seconds"])
     return {
         name: {size: statistics.median(times) for size, times in by_size.items()}
@@ -51,15 +38,14 @@ def size_name(size: int) -> str:
     return next(f"{size // unit} {name}" for unit, name in units if size >= unit)
 
 
-def print_table(corner: str, timings: dict[str, Seconds], footer: dict[str, list[str]]) -> None:
+def print_timings(corner: str, timings: dict[str, Seconds], footer: dict[str, list[str]]) -> None:
     sizes = list(next(iter(timings.values())))
-    rows = {corner: [size_name(size) for size in sizes], "---": ["---:"] * len(sizes)}
+    rows = {}
     for name, seconds in timings.items():
         micros = [seconds[size] * 1e6 for size in sizes]
         rows[name] = [f"{time:,.0f}" if time >= 100 else f"{time:.3g}" for time in micros]
-    for name, cells in (rows | footer).items():
-        print(f"| {name} | {' | '.join(cells)} |")
-    print(flush=True)
+    header = [corner, *map(size_name, sizes)]
+    harness.print_table(header, ([name, *cells] for name, cells in (rows | footer).items()))
 
 
 def target(transport: str, instances: int, size: int) -> float:
@@ -85,9 +71,8 @@ def contenders(
     }
     if transport == "shm":
         return commands | {"bare add": [limits, "add", count, *words]}
-    torchrun: Command = [peers / "env/bin/torchrun", "--standalone", "--nproc-per-node", count]
     return commands | {
-        "Gloo": [*torchrun, PEERS / "torch_allreduce.py", "gloo", *words],
+        "Gloo": [*harness.torchrun(instances), PEERS / "torch_allreduce.py", "gloo", *words],
         "bare socket copy": [limits, "copy", count, *words],
     }
 
@@ -105,7 +90,7 @@ def report(transport: str, instances: int, timings: dict[str, Seconds]) -> None:
         shares.append(f"{share:.2f}")
         verdicts.append(f"{most}: {verdict}")
     footer = {"share of the faster peer": shares, "target": verdicts}
-    print_table(f"{transport}, {instances} instances, µs", timings, footer)
+    print_timings(f"{transport}, {instances} instances, µs", timings, footer)
 
 
 def main() -> None:

@@ -6,14 +6,14 @@ It builds the wheel, and needs Debian's dataset-fashion-mnist.
 """
 
 import argparse
+import functools
 import os
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
-from all_reduce import PEERS, SIZES, Command, print_table, race, results
-from harness import ROOT, peers
+from all_reduce import PEERS, SIZES, print_timings, race
+from harness import ROOT, Command, medians, peers, result
 
 BACKENDS = ["popdist", "gloo"]
 
@@ -23,16 +23,15 @@ def compare_all_reduce(job: Command, runs: int) -> None:
     timings = race({backend: [*job, script, backend, *sizes] for backend in BACKENDS}, runs)
     shares = [f"{timings['popdist'][size] / timings['gloo'][size]:.3f}" for size in SIZES]
     targets = ["0.1" if size < 1 << 20 else "0.5" for size in SIZES]
-    print_table("all_reduce, µs", timings, {"share of Gloo": shares, "target": targets})
+    print_timings("all_reduce, µs", timings, {"share of Gloo": shares, "target": targets})
 
 
 def compare_ddp(job: Command, runs: int) -> None:
-    rates: dict[str, list[float]] = {backend: [] for backend in BACKENDS}
-    for _ in range(runs):
-        for backend in BACKENDS:
-            command = [*job, PEERS / "torch_ddp.py", "--model", "mlp", "--backend", backend]
-            rates[backend].append(results(command)[-1]["samples_per_second"])
-    ours, gloo = (statistics.median(rates[backend]) for backend in BACKENDS)
+    def rate(backend: str) -> float:
+        command = [*job, PEERS / "torch_ddp.py", "--model", "mlp", "--backend", backend]
+        return float(result(command)["samples_per_second"])
+
+    ours, gloo = medians({it: functools.partial(rate, it) for it in BACKENDS}, runs).values()
     print(f"DDP, mlp: {ours:,.0f} samples/s against Gloo's {gloo:,.0f}, or {ours / gloo:.2f}×")
 
 
@@ -44,9 +43,18 @@ def main() -> None:
     arguments = parser.parse_args()
     python = peers() / "env/bin/python"
     with tempfile.TemporaryDirectory() as site:
-        install: Command = [python, "-m", "pip", "install", "-q", "--no-deps", "--target", site]
+        install: list[str | Path] = [
+            python,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--target",
+            site,
+        ]
         subprocess.run([*install, arguments.wheel or ROOT], check=True)
-        os.environ["PYTHONPATH"] = site
+        os.environ.update(PYTHONPATH=site, OMP_NUM_THREADS="1")
         job: Command = [Path(site, "bin/poprun-rs"), "--num-instances", "2", python]
         if arguments.only != "ddp":
             compare_all_reduce(job, arguments.runs)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -18,13 +19,23 @@ Command = Sequence[str | int | Path]
 Json = dict[str, Any]
 
 
+def build(*options: str) -> Path:
+    """Builds for release, and gives the folder of the results."""
+    command = ["cargo", "build", "--release", "--locked", "--quiet", *options]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
+
+
 @functools.cache
 def binary() -> Path:
     """The release build, or the binary that POPRUN_BINARY names."""
     if chosen := os.environ.get("POPRUN_BINARY"):
         return Path(chosen).resolve()
-    subprocess.run(["cargo", "build", "--release", "--locked", "--quiet"], cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/poprun-rs"
+    return build() / "poprun-rs"
+
+
+def example(name: str) -> Path:
+    return build("--example", name) / "examples" / name
 
 
 @functools.cache
@@ -46,7 +57,9 @@ def json_lines(command: Command) -> list[Json]:
     done = subprocess.run(words, cwd=ROOT, env=environment(), capture_output=True, text=True)
     if done.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    # A launcher may have put a tag in front.
+    found = (re.fullmatch(r"(?:\[\d+\] )?(\{.*)", line) for line in done.stdout.splitlines())
+    return [json.loads(match[1]) for match in found if match]
 
 
 def result(command: Command) -> Json:

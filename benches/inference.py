@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from harness import ROOT, hardware, medians, print_table
+from harness import example, hardware, medians, print_table
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "poprun-rs"
-TARGET = 0.7
+TARGET = 1.0
 TOLERANCE = 1e-4
 Inputs = dict[str, NDArray[Any]]
 
@@ -90,12 +90,6 @@ def compare(model: Path, inputs: Inputs, options: argparse.Namespace) -> tuple[f
     return seconds["ours"], seconds["theirs"], float(np.abs(got - want).max() / np.abs(want).max())
 
 
-def build_runner() -> Path:
-    command = ["cargo", "build", "--release", "-p", "poprun-runtime", "--example", "onnx_runner"]
-    subprocess.run(command, cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/examples/onnx_runner"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -105,7 +99,7 @@ def main() -> None:
     parser.add_argument("--runner", type=Path, help="an onnx_runner that is already built")
     parser.add_argument("--profile", action="store_true", help="also show our time for each op")
     options = parser.parse_args()
-    options.runner = options.runner or build_runner()
+    options.runner = options.runner or example("onnx_runner")
 
     models = {"ResNet-18, 224×224": resnet18, "MiniLM-L6, 128 tokens": minilm}
     rows, passed = [], True

@@ -1,30 +1,32 @@
 """Times the launcher beside Open MPI 5's mpirun and torchrun, and prints Markdown.
 
-python3 benches/launch.py [start] [failure] [scale]
+python3 benches/launch.py [start] [failure] [unlaunched] [scale]
 """
 
-import argparse
 import os
 import resource
+import secrets
 import signal
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+import harness
+
 INSTANCES = 8
 # torchrun takes seconds where the others take milliseconds, so it runs in fewer rounds.
 ROUNDS, TORCHRUN_EVERY = 45, 15
 KILL_ROUNDS = 5
 
 Launchers = dict[str, list[str]]
+# Whether each target was met.
+targets: dict[str, bool] = {}
 
 
-def launchers(binary: Path, peers: Path) -> Launchers:
-    count = str(INSTANCES)
+def launchers() -> Launchers:
+    binary, peers, count = harness.binary(), harness.peers(), str(INSTANCES)
     mpirun = [str(peers / "ompi5/bin/mpirun"), "--allow-run-as-root", "--oversubscribe"]
     return {
         "poprun-rs": [str(binary), "--num-instances", count],
@@ -82,79 +84,85 @@ def compare(
             if name != "torchrun" or turn % TORCHRUN_EVERY == 0:
                 samples[name].append(trial(command))
     medians = {name: statistics.median(times) for name, times in samples.items()}
-    print(f"| {title} | runs | median, ms | range, ms | × poprun-rs |\n|---|---|---|---|---|")
+    rows = []
     for name, times in samples.items():
-        ratio = medians[name] / medians["poprun-rs"]
         spread = f"{min(times) * 1e3:,.1f} to {max(times) * 1e3:,.1f}"
-        figures = f"{medians[name] * 1e3:,.1f} | {spread} | {ratio:,.1f}"
-        print(f"| {name} | {len(times)} | {figures} |")
-    print()
+        ratio = f"{medians[name] / medians['poprun-rs']:,.1f}"
+        rows.append([name, str(len(times)), f"{medians[name] * 1e3:,.1f}", spread, ratio])
+    harness.print_table([title, "runs", "median, ms", "range, ms", "× poprun-rs"], rows)
     return medians
 
 
-def start(commands: Launchers) -> dict[str, bool]:
+def start() -> None:
     title = f"start and reap {INSTANCES} × `true`"
-    times = compare(title, commands, lambda launcher: time_to_finish([*launcher, "true"]), ROUNDS)
-    return {
-        "start is 5× as fast as mpirun": times["mpirun"] >= 5 * times["poprun-rs"],
-        "start is 100× as fast as torchrun": times["torchrun"] >= 100 * times["poprun-rs"],
-    }
+    times = compare(title, launchers(), lambda it: time_to_finish([*it, "true"]), ROUNDS)
+    for peer, factor in {"mpirun": 5, "torchrun": 100}.items():
+        is_met = times[peer] >= factor * times["poprun-rs"]
+        targets[f"start is {factor}× as fast as {peer}"] = is_met
 
 
-def failure(commands: Launchers) -> dict[str, bool]:
+def failure() -> None:
     title = f"`kill -9` one of {INSTANCES}, to the launcher's exit"
-    times = compare(title, commands, time_from_kill_to_exit, KILL_ROUNDS)
-    restarting = {name: command for name, command in commands.items() if name != "mpirun"}
+    times = compare(title, launchers(), time_from_kill_to_exit, KILL_ROUNDS)
+    restarting = {name: command for name, command in launchers().items() if name != "mpirun"}
     title = f"`kill -9` one of {INSTANCES}, until all run again"
     compare(title, restarting, time_from_kill_to_restart, KILL_ROUNDS)
-    return {"a failure ends the job within 100 ms": times["poprun-rs"] < 0.1}
+    targets["a failure ends the job within 100 ms"] = times["poprun-rs"] < 0.1
 
 
-def scale(commands: Launchers) -> dict[str, bool]:
+def time_until_peers_know(transport: str, victim: int, count: int = 4) -> float:
+    """From the kill of an instance that no launcher watches, until the others have named it."""
+    job = {
+        "POPDIST_NUM_INSTANCES": str(count),
+        "POPDIST_RENDEZVOUS": f"@{secrets.token_hex()}",
+        "POPDIST_TRANSPORT": transport,
+    }
+    command = [str(harness.binary()), "bench", "all-reduce", "--bytes", ",".join(["1M"] * 1000)]
+    instances = [
+        subprocess.Popen(
+            command,
+            env=os.environ | job | {"POPDIST_INSTANCE_INDEX": str(index)},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+        for index in range(count)
+    ]
+    time.sleep(0.5)
+    killed = time.perf_counter()
+    instances[victim].kill()
+    errors = b"".join(instance.communicate()[1] for instance in instances)
+    seconds = time.perf_counter() - killed
+    if f"instance {victim} died".encode() not in errors:
+        sys.exit(f"nobody named instance {victim}: {errors.decode()}")
+    return seconds
+
+
+def unlaunched() -> None:
+    worst = {it: max(time_until_peers_know(it, n) for n in range(4)) for it in ["tcp", "shm"]}
+    rows = [[transport, f"{seconds * 1e3:,.1f}"] for transport, seconds in worst.items()]
+    harness.print_table(["`kill -9` one of 4, with no launcher", "ms until all have exited"], rows)
+    targets["peers name a dead instance within a second"] = max(worst.values()) < 1
+
+
+def scale() -> None:
+    binary, example = str(harness.binary()), str(harness.example("all_reduce"))
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    binary = commands["poprun-rs"][0]
-    print("| instances | `true`, ms | start, all-reduce and exit, ms | ms for each instance |")
-    print("|---|---|---|---|")
-    each = {}
+    rows, each = [], {}
     for count in (32, 64, 128, 256):
         launcher = [binary, "--num-instances", str(count)]
         bare, whole = (
-            statistics.median(time_to_finish([*launcher, program]) for _ in range(3))
-            for program in ("true", str(Path(binary).parent / "examples/all_reduce"))
+            1e3 * statistics.median(time_to_finish([*launcher, program]) for _ in range(3))
+            for program in ("true", example)
         )
         each[count] = whole / count
-        print(f"| {count} | {bare * 1e3:,.0f} | {whole * 1e3:,.0f} | {each[count] * 1e3:.1f} |")
-    print()
-    return {"an instance of 256 costs under twice one of 32": each[256] < 2 * each[32]}
-
-
-def main() -> None:
-    parts = {"start": start, "failure": failure, "scale": scale}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
-    parser.add_argument("--binary", type=Path, help="time this one and build nothing")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(parts):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    if args.binary is None:
-        build = ["cargo", "build", "--release", "--bins", "--example", "all_reduce"]
-        subprocess.run(build, cwd=ROOT, check=True)
-    binary = (
-        args.binary or ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/poprun-rs"
-    )
-    peers = os.environ.get("POPRUN_PEERS") or subprocess.check_output(
-        [ROOT / "benches/setup.sh"], text=True
-    )
-    commands = launchers(binary.resolve(), Path(peers.strip()))
-
-    targets: dict[str, bool] = {}
-    for name, part in parts.items():
-        if name in args.parts or not args.parts:
-            targets |= part(commands)
-    for target, is_met in targets.items():
-        print(f"- {'met' if is_met else 'MISSED'}: {target}")
-    sys.exit(0 if all(targets.values()) else 1)
+        rows.append([str(count), f"{bare:,.0f}", f"{whole:,.0f}", f"{each[count]:.1f}"])
+    header = ["instances", "`true`, ms", "start, all-reduce and exit, ms", "ms for each instance"]
+    harness.print_table(header, rows)
+    targets["an instance of 256 costs under twice one of 32"] = each[256] < 2 * each[32]
 
 
 if __name__ == "__main__":
-    main()
+    harness.chosen_parts({part.__name__: part for part in [start, failure, unlaunched, scale]})
+    for target, is_met in targets.items():
+        print(f"- {'met' if is_met else 'MISSED'}: {target}")
+    sys.exit(0 if all(targets.values()) else 1)
