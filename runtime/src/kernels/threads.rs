@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Long enough to bridge the gap between two kernels, since waking a thread takes about as long.
-const SPIN: Duration = Duration::from_micros(100);
+/// Long enough to wait out a slower thread. Waking takes a virtual machine as long as a small kernel.
+const SPIN: Duration = Duration::from_millis(1);
 
 /// The floats of scratch memory that each thread has.
 pub(crate) const SCRATCH_LEN: usize = 80 << 10;
