@@ -195,7 +195,7 @@ pub(crate) fn normal_share(x: f32) -> f32 {
         9.671_514e-3,
         0.055_507_336,
         0.240_222_42,
-        0.693_147,
+        std::f32::consts::LN_2 - 1.8e-7,
         1.0,
     ];
     let exponent = polynomial(x.abs(), LOG_TAIL);

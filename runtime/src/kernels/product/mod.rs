@@ -45,7 +45,7 @@ impl Product {
         Self {
             runs: parts
                 .iter()
-                .map(|part| vec![(0..part.b.rows.len())])
+                .map(|part| std::iter::once(0..part.b.rows.len()).collect())
                 .collect(),
             parts,
             packed_lines: None,
