@@ -1,34 +1,11 @@
 //! A whole step of `train` allocates nothing: data, session, collectives, progress and metrics.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::process::ExitCode;
 
 use clap::Parser;
 
 use crate::common::{Run, poprun};
 use crate::harness::Sandbox;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's obligations are those of `System::alloc`.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `pointer` came from `System::alloc` with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[derive(Parser)]
 struct Line {
@@ -49,9 +26,8 @@ fn as_one_instance() {
             sandbox.path(&format!("run{steps}")).display().to_string(),
         ];
         let job = Line::parse_from(options.split(' ').map(String::from).chain(last)).job;
-        let before = ALLOCATIONS.get();
-        assert_eq!(poprun_worker::run(job), ExitCode::SUCCESS);
-        ALLOCATIONS.get() - before
+        let run = || assert_eq!(poprun_worker::run(job), ExitCode::SUCCESS);
+        allocation_counter::measure(run).count_total
     };
     // What is done once, such as scoring, varies by a few allocations with the weights.
     let (short, long) = (allocations(100), allocations(600));

@@ -1,35 +1,10 @@
 //! Allocation, memory, listeners and huge buffers.
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    cell::Cell,
-    fs,
-};
+use std::fs;
 
 use popdist::{Communicator, Reduction, ReplicaGroup, Transport};
 
 use crate::{processes::start, support::*};
-
-struct Counting;
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn repeated_calls_allocate_nothing() {
@@ -37,8 +12,7 @@ fn repeated_calls_allocate_nothing() {
         run(configs(3, 6, transport), |communicator| {
             let set = ReplicaGroup::All.set_of(0, 6).unwrap();
             let (mut rows, segments) = (vec![0f32; 200_000], [0..10, 10..100_000]);
-            let mut allocations_in_a_step = || {
-                let before = ALLOCATIONS.get();
+            let mut step = || {
                 communicator
                     .reduce_scatter_segments(set, &mut rows, &segments)
                     .unwrap();
@@ -48,8 +22,8 @@ fn repeated_calls_allocate_nothing() {
                 communicator
                     .all_reduce(&mut [0f64; 2], Reduction::Sum)
                     .unwrap();
-                ALLOCATIONS.get() - before
             };
+            let mut allocations_in_a_step = || allocation_counter::measure(&mut step).count_total;
             assert!(allocations_in_a_step() > 0);
             // A wait of 100 ms is reported to the coordinator, which may allocate.
             let clean = (0..20).filter(|_| allocations_in_a_step() == 0).count();

@@ -1,33 +1,8 @@
 //! A step allocates nothing.
 
 use crate::support::*;
+use allocation_counter::measure;
 use poprun_runtime::*;
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Counts for each thread, since other tests run beside this one.
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_training_step_allocates_nothing() -> Result<()> {
@@ -57,17 +32,17 @@ fn a_training_step_allocates_nothing() -> Result<()> {
         let flow = DataFlow::new(2)
             .accumulation(2)
             .anchor(Anchor::Updated(weight), AnchorKind::Final);
-        let unprepared = ALLOCATIONS.get();
         let mut session =
             TrainingSession::new(&graph, loss, optimizer, flow, options, Local::new(2))?;
-        let prepared = ALLOCATIONS.get();
-        session.input_mut::<f32>(x)?.fill(0.5);
-        session.input_mut::<i64>(labels)?.fill(3);
-        session.set_rows(&[8, 8, 8, 8, 8, 5, 0, 0])?;
-        session.set_learning_rate(0.02)?;
-        session.run()?;
-        assert!(prepared > unprepared);
-        assert_eq!(ALLOCATIONS.get(), prepared);
+        let mut step = || {
+            session.input_mut::<f32>(x)?.fill(0.5);
+            session.input_mut::<i64>(labels)?.fill(3);
+            session.set_rows(&[8, 8, 8, 8, 8, 5, 0, 0])?;
+            session.set_learning_rate(0.02)?;
+            session.run()
+        };
+        assert_eq!(measure(|| step().unwrap()).count_total, 0);
+        assert!(measure(|| drop(session.weights())).count_total > 0);
     }
     Ok(())
 }
