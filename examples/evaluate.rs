@@ -12,8 +12,7 @@ use std::path::PathBuf;
 use popdist::shard::DropRemainder;
 use poprun_runtime::SessionOptions;
 use poprun_worker::data::DataOptions;
-use poprun_worker::model_file::ModelFile;
-use poprun_worker::scoring::Scorer;
+use poprun_worker::{ModelFile, Scorer};
 
 const BATCH_SIZE: usize = 32;
 
@@ -22,7 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut paths = std::env::args_os().skip(1).map(PathBuf::from);
     let model = ModelFile::open(&paths.next().unwrap_or("saved_model.h5".into()))?;
     let options = DataOptions::at(paths.next().unwrap_or("cifar-10-batches-bin".into()));
-    let data = model.load_data(&options, DataOptions::load_test)?;
+    let data = model.load_test(&options)?;
 
     let plan = DropRemainder::new(data.len(), BATCH_SIZE, communicator.topology())?;
     if communicator.index() == 0 {

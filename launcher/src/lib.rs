@@ -1,5 +1,7 @@
 //! Places, starts and supervises the instances of a job.
 //!
+//! This crate serves the `poprun-rs` binary alone. The command line is the stable interface.
+//!
 //! ```text
 //! launcher ── agent (this host) ── instance, instance, …
 //!          └─ ssh ── guard ── agent (another host) ── instance, …

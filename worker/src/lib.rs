@@ -1,4 +1,12 @@
 //! The built-in jobs of poprun-rs, with their data sets and run folders.
+//!
+//! A Rust program can use these parts of them:
+//! - [`JobLink`] joins a session to the instances of a job;
+//! - [`recovery`] gives a training loop checkpoints, restarts and pre-emption;
+//! - [`data`] reads what `--data` does, and [`ModelFile`] what `--model` does;
+//! - [`Scorer`] scores a model, with the same result on any layout.
+
+#![warn(missing_docs)]
 
 mod bench;
 mod console;
@@ -7,15 +15,15 @@ mod inference;
 mod instance;
 mod keras;
 mod link;
-pub mod metrics;
-pub mod model_file;
+mod metrics;
+mod model_file;
 mod models;
 mod options;
 mod plan;
 pub mod recovery;
 mod report;
 mod run_folder;
-pub mod scoring;
+mod scoring;
 mod tensor_file;
 mod train;
 
@@ -27,8 +35,12 @@ use instance::Instance;
 use popdist::Topology;
 
 pub use link::JobLink;
+pub use metrics::{ClassMetrics, ErrorMetrics, Metrics};
+pub use model_file::ModelFile;
+pub use scoring::Scorer;
 
-/// A built-in job and its options.
+/// A built-in job and its options. This and the two functions below serve the binary alone.
+#[doc(hidden)]
 #[derive(Clone, Debug, clap::Subcommand)]
 #[non_exhaustive]
 pub enum Job {
@@ -93,11 +105,13 @@ impl Job {
 }
 
 /// Acts as one instance of `job`. The environment says which.
+#[doc(hidden)]
 pub fn run(job: Job) -> ExitCode {
     Instance::serve(job.wants_json(), |instance| job.execute(instance))
 }
 
 /// Runs a job that [is local](Job::is_local) in this process, for the layout of `topology`.
+#[doc(hidden)]
 pub fn run_locally(job: Job, topology: &Topology) -> ExitCode {
     let console = Console::new(true, job.wants_json());
     match job.execute_locally(topology, console) {

@@ -17,10 +17,11 @@ use crate::{keras, tensor_file};
 const RUN_FILES: [&str; 3] = [run_folder::INFO, run_folder::ONNX, run_folder::WEIGHTS];
 
 /// [`DataOptions::load_test`] or [`DataOptions::load_unlabelled`].
-pub type LoadData = fn(&DataOptions, &Needs) -> Result<DataSet>;
+pub(crate) type LoadData = fn(&DataOptions, &Needs) -> Result<DataSet>;
 
+/// A run folder, or an ONNX or Keras file.
 pub struct ModelFile {
-    pub model: Model,
+    pub(crate) model: Model,
     /// Where it is from, for messages.
     origin: String,
     schema: Option<Schema>,
@@ -28,6 +29,7 @@ pub struct ModelFile {
 }
 
 impl ModelFile {
+    /// Reads the model at `path`, on this instance alone.
     pub fn open(path: &Path) -> Result<Self> {
         let origin = path.display().to_string();
         ensure!(
@@ -67,7 +69,7 @@ impl ModelFile {
 
     /// Opens instance 0's model on every instance. Those whose host lacks it, or has another under
     /// that name, get a copy.
-    pub fn open_everywhere(path: &Path, communicator: &Communicator) -> Result<Self> {
+    pub(crate) fn open_everywhere(path: &Path, communicator: &Communicator) -> Result<Self> {
         let first = (communicator.index() == 0)
             .then(|| Self::open(path))
             .transpose()?;
@@ -97,7 +99,7 @@ impl ModelFile {
     }
 
     /// A checksum of the files at `path`; `None` stands for one that cannot be read.
-    pub fn checksums(path: &Path) -> Vec<Option<u32>> {
+    pub(crate) fn checksums(path: &Path) -> Vec<Option<u32>> {
         let checksum =
             |file: &PathBuf| Bytes::read_file(file, |bytes| Ok(crc32fast::hash(bytes))).ok();
         files_of(path).iter().map(checksum).collect()
@@ -132,8 +134,12 @@ impl ModelFile {
             })
     }
 
-    /// Loads data to run the model on as it is, with labels that are checked against its outputs.
-    pub fn load_data(&self, options: &DataOptions, load: LoadData) -> Result<DataSet> {
+    /// Loads the test split to fit the model, with labels that are checked against its outputs.
+    pub fn load_test(&self, options: &DataOptions) -> Result<DataSet> {
+        self.load_data(options, DataOptions::load_test)
+    }
+
+    pub(crate) fn load_data(&self, options: &DataOptions, load: LoadData) -> Result<DataSet> {
         let mut needs = self.needs();
         let shapes = match self.sample_shapes() {
             Some(shapes) => shapes,

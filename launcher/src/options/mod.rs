@@ -121,7 +121,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "tag_output", help_heading = "Output")]
     pub(crate) no_tags: bool,
 
-    /// Tag lines as poprun does: "[1,N]<stdout>:"
+    /// Tag lines as poprun does: `[1,N]<stdout>:`
     #[arg(long, help_heading = "Output")]
     pub(crate) tag_output: bool,
 

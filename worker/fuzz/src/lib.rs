@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use poprun_worker::ModelFile;
 use poprun_worker::data::{DataOptions, DataSet, InputNeed, Needs};
-use poprun_worker::model_file::ModelFile;
 
 /// Runs `use_file` on a file that has this extension and content.
 fn with_file(extension: &str, content: &[u8], use_file: impl Fn(&Path)) {

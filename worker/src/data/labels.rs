@@ -30,7 +30,7 @@ impl Target {
     }
 
     /// The task that has this target.
-    pub fn task(self) -> Task {
+    pub(crate) fn task(self) -> Task {
         match self {
             Self::Classes(_) => Task::Classification,
             Self::Values(_) => Task::Regression,

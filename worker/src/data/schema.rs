@@ -91,17 +91,12 @@ impl Schema {
     pub(super) const VERSION: u32 = 1;
 
     /// The shape of one sample of each input.
-    pub fn input_shapes(&self) -> &[Vec<usize>] {
+    pub(crate) fn input_shapes(&self) -> &[Vec<usize>] {
         &self.input_shapes
     }
 
     /// Where an input has its channels, if it is an image.
-    pub fn channels(&self, input: usize) -> Option<Channels> {
+    pub(crate) fn channels(&self, input: usize) -> Option<Channels> {
         *self.input_channels.get(input)?
-    }
-
-    /// What the model was trained to do.
-    pub fn task(&self) -> Option<Task> {
-        self.task
     }
 }

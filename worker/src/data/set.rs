@@ -73,7 +73,7 @@ impl DataSet {
     }
 
     /// The task, where the labels or the model show it.
-    pub fn task(&self) -> Option<Task> {
+    pub(crate) fn task(&self) -> Option<Task> {
         self.task
     }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::exact::ExactSum;
-pub use self::report::Metrics;
+pub use self::report::{ClassMetrics, ErrorMetrics, Metrics};
 
 /// The running totals of some samples. Tallies merge in any order to the same result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -10,23 +10,31 @@ const MATRIX_CLASSES_MAX: usize = 1024;
 /// With more classes than this, the per-class table is left to `--json`.
 const TABLE_CLASSES_MAX: usize = 30;
 
+/// How well a model did on some samples.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Metrics {
+    /// How many were scored.
     pub samples: u64,
+    /// How many a classifier got right.
     pub correct: Option<u64>,
+    /// The same as a share, from 0 to 1.
     pub accuracy: Option<f64>,
     /// The mean cross-entropy, or the mean squared error.
     pub loss: f64,
+    /// For a classifier.
     #[serde(flatten)]
     pub classes: Option<ClassMetrics>,
+    /// For regression.
     #[serde(flatten)]
     pub errors: Option<ErrorMetrics>,
 }
 
+/// The further metrics of a classifier.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ClassMetrics {
+    /// The share of samples whose class is among the five best.
     pub top5_accuracy: f64,
     /// `None` for a class that was never predicted.
     pub precision: Vec<Option<f64>>,
@@ -36,10 +44,13 @@ pub struct ClassMetrics {
     pub confusion_matrix: Option<Vec<Vec<u64>>>,
 }
 
+/// The errors of a regression, over every predicted value.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ErrorMetrics {
+    /// The mean squared error.
     pub mse: f64,
+    /// The mean absolute error.
     pub mae: f64,
 }
 
@@ -131,7 +142,7 @@ impl Metrics {
     }
 
     /// Each class's precision, recall and row of the confusion matrix, if there are few classes.
-    pub fn class_table(&self, names: Option<&[String]>) -> Option<String> {
+    pub(crate) fn class_table(&self, names: Option<&[String]>) -> Option<String> {
         let classes = self.classes.as_ref()?;
         let matrix = classes
             .confusion_matrix

@@ -11,6 +11,7 @@ pub use self::runner::{Column, Runner};
 use crate::data::{DataSet, Target};
 use crate::metrics::{Metrics, Tally};
 
+/// Runs a model on this instance's part of a data set, and merges the metrics of all instances.
 pub struct Scorer<'a> {
     runner: Runner<'a>,
     data: &'a DataSet,
@@ -59,7 +60,7 @@ impl<'a> Scorer<'a> {
         })
     }
 
-    pub fn set_weights(&mut self, weights: &NamedTensors) -> Result<()> {
+    pub(crate) fn set_weights(&mut self, weights: &NamedTensors) -> Result<()> {
         self.runner.set_weights(weights)
     }
 
@@ -153,4 +154,18 @@ fn spans_whole_sample(softmax: &Node, shape: &[usize]) -> bool {
     };
     let axis = axis.rem_euclid(shape.len().max(1) as i64) as usize;
     axis > 0 && shape[axis] == shape[1..].iter().product::<usize>()
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::ModelFile;
+
+    #[test]
+    fn the_final_softmax_of_a_keras_model_is_seen() {
+        let path = "tests/keras/fixtures/classifier_input_3.keras";
+        let file = ModelFile::open(path.as_ref()).unwrap();
+        let graph = file.graph(1, &file.sample_shapes().unwrap()).unwrap();
+        let logits = super::logits(&graph).unwrap();
+        assert_eq!(graph.info(logits).unwrap().name(), "dense/Gemm");
+    }
 }

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use poprun_runtime::SessionOptions;
+use poprun_runtime::{AnchorKind, DataFlow, InferenceSession, Local, SessionOptions};
+use poprun_worker::ModelFile;
 use poprun_worker::data::{DataOptions, DataSet, InputNeed, Needs};
-use poprun_worker::model_file::ModelFile;
-use poprun_worker::scoring::{Column, Runner, logits};
 
 const SAMPLES: usize = 5;
 
@@ -21,9 +20,9 @@ fn arrays(network: &str, needs: &Needs) -> DataSet {
         .unwrap()
 }
 
-fn expected(network: &str, index: usize, column: &Column) -> Vec<f32> {
-    let need = InputNeed::new(&format!("output_{index}"), &column.shape);
-    let mut values = vec![0.0; SAMPLES * column.width()];
+fn expected(network: &str, index: usize, shape: &[usize]) -> Vec<f32> {
+    let need = InputNeed::new(&format!("output_{index}"), &shape[1..]);
+    let mut values = vec![0.0; shape.iter().product()];
     let set = arrays(network, &Needs::of_inputs([need]));
     set.copy_inputs(0, 0..SAMPLES, &mut values).unwrap();
     values
@@ -36,26 +35,19 @@ fn check(network: &str, variant: &str, outputs: usize) {
         let file = ModelFile::open(&fixture(&name)).unwrap();
         let data = arrays(network, &file.needs());
         let graph = file.graph(SAMPLES, &data.sample_shapes()).unwrap();
-        let columns: Vec<_> = graph
-            .outputs()
-            .iter()
-            .map(|&id| Column::new(&graph, id).unwrap())
-            .collect();
-        assert_eq!(columns.len(), outputs);
-        let mut results = Vec::new();
-        let mut runner =
-            Runner::new(&graph, &columns, &data, SessionOptions::default(), 1).unwrap();
-        let run = runner.run(0..SAMPLES, |_, session| {
-            results.extend(
-                columns
-                    .iter()
-                    .map(|column| session.anchor_slice::<f32>(column.tensor).unwrap().to_vec()),
-            );
-            Ok(())
-        });
-        run.unwrap();
-        for (index, column) in columns.iter().enumerate() {
-            for (ours, keras) in results[index].iter().zip(expected(network, index, column)) {
+        assert_eq!(graph.outputs().len(), outputs);
+        let anchor = |flow: DataFlow, &id| flow.anchor(id, AnchorKind::All);
+        let flow = graph.outputs().iter().fold(DataFlow::new(1), anchor);
+        let mut session =
+            InferenceSession::new(&graph, flow, SessionOptions::default(), Local::new(1)).unwrap();
+        for (index, input) in graph.inputs().enumerate() {
+            let room = session.input_mut::<f32>(input.id()).unwrap();
+            data.copy_inputs(index, 0..SAMPLES, room).unwrap();
+        }
+        session.run().unwrap();
+        for (index, &output) in graph.outputs().iter().enumerate() {
+            let got = session.anchor(output).unwrap().to_f32();
+            for (ours, keras) in got.iter().zip(expected(network, index, got.shape())) {
                 assert!(
                     (ours - keras).abs() < 2e-5,
                     "{name}, output {index}: {ours} for {keras}"
@@ -95,7 +87,7 @@ fn a_normalised_binary_classifier_matches_keras() {
 }
 
 #[test]
-fn weights_and_outputs_keep_their_names_and_a_final_softmax_is_seen() {
+fn weights_and_outputs_keep_their_names() {
     let file = ModelFile::open(&fixture("classifier_input_3.keras")).unwrap();
     let graph = file.graph(1, &file.sample_shapes().unwrap()).unwrap();
     let mut names: Vec<_> = graph.variables().map(|variable| variable.name()).collect();
@@ -105,10 +97,6 @@ fn weights_and_outputs_keep_their_names_and_a_final_softmax_is_seen() {
         ["conv2d/bias", "conv2d/kernel", "dense/bias", "dense/kernel"]
     );
     assert_eq!(graph.info(graph.outputs()[0]).unwrap().name(), "dense");
-    assert_eq!(
-        graph.info(logits(&graph).unwrap()).unwrap().name(),
-        "dense/Gemm"
-    );
 }
 
 #[test]
