@@ -4,8 +4,8 @@ use super::lowering::Change;
 use super::variables::Variables;
 use crate::link::ReplicaSet;
 use crate::optimizer::Piece;
-use crate::program::Memory;
-use std::ops::Range;
+use crate::program::{ALIGNMENT, Memory};
+use std::ops::{Deref, DerefMut, Range};
 
 /// The slice of one variable that one local replica updates.
 pub(super) struct Share {
@@ -14,7 +14,7 @@ pub(super) struct Share {
     pub(super) group: usize,
     /// Its elements within the variable.
     pub(super) slice: Range<usize>,
-    pub(super) state: [Vec<f32>; 2],
+    pub(super) state: [Aligned; 2],
     pub(super) set: ReplicaSet,
     weights_at: usize,
     gradients_at: usize,
@@ -45,8 +45,9 @@ impl Share {
                         variable: index,
                         replica,
                         group: group.index,
-                        state: [0, 1]
-                            .map(|array| vec![0.0; if array < arrays { slice.len() } else { 0 }]),
+                        state: [0, 1].map(|array| {
+                            Aligned::zeros(if array < arrays { slice.len() } else { 0 })
+                        }),
                         slice,
                         set: group.set,
                         weights_at: weight_row * bucket.weights_len + start,
@@ -74,7 +75,36 @@ impl Share {
             start: self.slice.start,
             weights: &mut weights[self.weights_at..][..len],
             gradients: &mut gradients[self.gradients_at..][..len],
-            state: self.state.each_mut().map(Vec::as_mut_slice),
+            state: self.state.each_mut().map(DerefMut::deref_mut),
         }
+    }
+}
+
+/// Floats that start on a cache line, since a vector that straddles two is slower.
+pub(super) struct Aligned {
+    room: Vec<f32>,
+    start: usize,
+}
+
+impl Aligned {
+    fn zeros(len: usize) -> Self {
+        let mut room = vec![0.0; len + ALIGNMENT / size_of::<f32>()];
+        let start = room.as_ptr().addr().wrapping_neg() % ALIGNMENT / size_of::<f32>();
+        room.truncate(start + len);
+        Self { room, start }
+    }
+}
+
+impl Deref for Aligned {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.room[self.start..]
+    }
+}
+
+impl DerefMut for Aligned {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.room[self.start..]
     }
 }
