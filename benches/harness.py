@@ -17,6 +17,7 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 Command = Sequence[str | int | Path]
 Json = dict[str, Any]
+Contenders = Mapping[str, Callable[[], float]]
 
 
 def build(*options: str) -> Path:
@@ -67,10 +68,14 @@ def result(command: Command) -> Json:
     return json_lines(command)[-1]
 
 
-def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def take_turns(contenders: Contenders, rounds: int) -> dict[str, tuple[float, ...]]:
     """Runs the contenders in turn, so that a slow spell of the machine hits them all."""
     table = [[measure() for measure in contenders.values()] for _ in range(rounds)]
-    return dict(zip(contenders, map(statistics.median, zip(*table, strict=True)), strict=True))
+    return dict(zip(contenders, zip(*table, strict=True), strict=True))
+
+
+def medians(contenders: Contenders, rounds: int) -> dict[str, float]:
+    return {name: statistics.median(runs) for name, runs in take_turns(contenders, rounds).items()}
 
 
 def hardware() -> str:

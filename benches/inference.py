@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets")
+    parser.add_argument("--rounds", type=int, default=9, help="turns that each side gets")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
     parser.add_argument("--runner", type=Path, help="an onnx_runner that is already built")
     parser.add_argument("--profile", action="store_true", help="also show our time for each op")

@@ -4,6 +4,7 @@ python3 benches/training.py [mlp] [cnn] [resnet] [scaling] [memory] [accuracy]
 """
 
 import functools
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 import harness
 from harness import BENCHES, FASHION_MNIST, Command
 
-ROUNDS = 3
+ROUNDS = 5
 # A few seconds of training for the slower side.
 STEPS = {"mlp": 400, "cnn": 80, "resnet": 6}
 DDP = BENCHES / "peers/torch_ddp.py"
@@ -44,10 +45,14 @@ def speed(command: Command) -> Callable[[], float]:
 
 
 def compare(title: str, commands: dict[str, Command]) -> None:
-    speeds = harness.medians({name: speed(it) for name, it in commands.items()}, ROUNDS)
+    runs = harness.take_turns({name: speed(it) for name, it in commands.items()}, ROUNDS)
+    speeds = {name: statistics.median(values) for name, values in runs.items()}
     best_peer = max(value for name, value in speeds.items() if name.startswith("PyTorch"))
-    rows = [[name, f"{value:,.0f}", f"{value / best_peer:.2f}×"] for name, value in speeds.items()]
-    harness.print_table([title, "samples/s", "against the best peer"], rows)
+    rows = []
+    for name, value in speeds.items():
+        spread = f"{min(runs[name]):,.0f} to {max(runs[name]):,.0f}"
+        rows.append([name, f"{value:,.0f}", spread, f"{value / best_peer:.2f}×"])
+    harness.print_table([title, "samples/s", "range", "against the best peer"], rows)
 
 
 def built_in(model: str) -> None:
@@ -81,7 +86,7 @@ def resnet() -> None:
 
 def scaling() -> None:
     contenders = {str(count): speed(ours("cnn", count, "tcp")) for count in [1, 2]}
-    speeds = harness.medians(contenders, 2 * ROUNDS - 1)
+    speeds = harness.medians(contenders, ROUNDS)
     rows = [[count, f"{it:,.0f}", f"{it / speeds['1']:.2f}×"] for count, it in speeds.items()]
     harness.print_table(["`cnn`, 64 for each instance, TCP", "samples/s", "against one"], rows)
 
