@@ -7,6 +7,8 @@ use std::ops::Range;
 
 /// Rows of a tile. With two or four vectors across, its sums fill most of the registers.
 pub(super) const TILE_ROWS: usize = 6;
+/// Terms for each turn of the loop, whose own instructions count when a core is shared.
+const UNROLL: usize = 4;
 
 /// Some rows of the right operand, in panels.
 pub(super) struct Block<'a> {
@@ -95,23 +97,47 @@ unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: 
                 }
             }
         }
-        for (&offset, line) in depth.iter().zip(b.as_chunks::<WIDTH>().0) {
-            let mut right = [V::splat(0.0); VECTORS];
-            for vector in 0..VECTORS {
-                right[vector] = V::load(line.as_ptr().add(vector * V::LANES));
+        let (offsets, last_offsets) = depth.as_chunks::<UNROLL>();
+        let (lines, last_lines) = b.as_chunks::<WIDTH>().0.as_chunks::<UNROLL>();
+        for (offsets, lines) in offsets.iter().zip(lines) {
+            for step in 0..UNROLL {
+                add_term(&mut sums, a, offsets[step], &lines[step]);
             }
-            for row in 0..ROWS {
-                let left = V::splat(*a[row].add(offset as usize));
-                for vector in 0..VECTORS {
-                    sums[row][vector] = sums[row][vector].add_product(left, right[vector]);
-                }
-            }
+        }
+        for (&offset, line) in last_offsets.iter().zip(last_lines) {
+            add_term(&mut sums, a, offset, line);
         }
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 sums[row][vector]
                     .plus_zero()
                     .store(c[row].add(vector * V::LANES));
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// The CPU has `V`, each of `a` plus `offset` can be read, and `line` has `VECTORS` vectors.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    a: [*const f32; ROWS],
+    offset: u32,
+    line: &[f32],
+) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let mut right = [V::splat(0.0); VECTORS];
+        for vector in 0..VECTORS {
+            right[vector] = V::load(line.as_ptr().add(vector * V::LANES));
+        }
+        for row in 0..ROWS {
+            let left = V::splat(*a[row].add(offset as usize));
+            for vector in 0..VECTORS {
+                sums[row][vector] = sums[row][vector].add_product(left, right[vector]);
             }
         }
     }
