@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
@@ -84,8 +85,15 @@ def resnet() -> None:
         )
 
 
+def side_by_side(command: Command) -> float:
+    """The summed speed of two jobs that share nothing but the machine."""
+    with ThreadPoolExecutor(2) as pool:
+        return sum(job.result() for job in [pool.submit(speed(command)) for _ in range(2)])
+
+
 def scaling() -> None:
     contenders = {str(count): speed(ours("cnn", count, "tcp")) for count in [1, 2]}
+    contenders["2 separate jobs of 1"] = functools.partial(side_by_side, ours("cnn", 1, "tcp"))
     speeds = harness.medians(contenders, ROUNDS)
     rows = [[count, f"{it:,.0f}", f"{it / speeds['1']:.2f}×"] for count, it in speeds.items()]
     harness.print_table(["`cnn`, 64 for each instance, TCP", "samples/s", "against one"], rows)
