@@ -4,6 +4,7 @@
 //! by calling `setsid`.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -25,20 +26,26 @@ pub(crate) struct Process {
 
 impl Process {
     pub fn read(pid: Pid) -> Option<Self> {
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let (name, fields) = stat(pid)?;
         let fields: Vec<&str> = fields.split(' ').take(7).collect();
         let pid_at = |index: usize| fields.get(index)?.parse().ok().map(Pid::from_raw);
         let flags: u32 = fields.get(6)?.parse().ok()?;
         Some(Self {
             pid,
-            name: name.into(),
+            name,
             parent: pid_at(1)?,
             group: pid_at(2)?,
             is_exiting: flags & EXITING_FLAG != 0,
         })
     }
+}
+
+/// The name in `/proc/PID/stat`, which may hold anything, and the fields from the third on.
+pub(super) fn stat(process: impl Display) -> Option<(String, String)> {
+    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+    Some((name.into(), fields.into()))
 }
 
 pub(crate) enum Change {

@@ -21,9 +21,8 @@ pub(crate) fn set(title: &CStr) {
 
 /// Where it starts and ends: fields 48 and 49 of `/proc/self/stat`.
 fn command_line() -> Option<[usize; 2]> {
-    let stat = std::fs::read("/proc/self/stat").ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let from_third = stat.rsplit_once(") ")?.1.split(' ');
+    let (_, fields) = super::descendants::stat("self")?;
+    let from_third = fields.split(' ');
     let mut addresses = from_third.skip(48 - 3).map(|field| field.parse().ok());
     let (start, end) = (addresses.next()??, addresses.next()??);
     // Under an emulator such as QEMU, they may be another program's.
