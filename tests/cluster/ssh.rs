@@ -1,5 +1,7 @@
 //! Several hosts, reached through OpenSSH.
 
+use std::os::unix::fs::PermissionsExt;
+
 use nix::sys::signal::Signal;
 use nix::sys::termios::tcgetattr;
 
@@ -57,6 +59,32 @@ fn the_subnet_picks_the_network_that_carries_the_data() {
         .poprun("--host a,b -n 2 --host-subnet 192.0.2.2/32 true")
         .run();
     elsewhere.fails_once_with("on host b, it has no address in --host-subnet");
+}
+
+#[test]
+#[ignore = "needs root and sshd"]
+fn a_host_that_is_not_ready_when_another_fails_keeps_no_process() {
+    let network = Network::new();
+    let drop_packets_to_front = "neigh add 198.51.100.1 lladdr 02:00:00:00:00:01 dev eth1";
+    network
+        .on("a", "ip", drop_packets_to_front)
+        .run()
+        .succeeds();
+    // When b fails, a is still logging in, or looks in vain for the way to the launcher.
+    for slow_host in ["a", "b"] {
+        let wrapper = network.folder().join(format!("slow-on-{slow_host}"));
+        let script = format!(
+            r#"#!/bin/sh
+            [ $(hostname) = {slow_host} ] && sleep 0.3
+            [ $(hostname) = a ] && exec '{BINARY}' "$@""#
+        );
+        std::fs::write(&wrapper, script).unwrap();
+        std::fs::set_permissions(&wrapper, PermissionsExt::from_mode(0o755)).unwrap();
+        let mut launcher =
+            network.poprun("--host a,b -n 2 --host-subnet 198.51.100.0/24 --remote-binary");
+        let job = launcher.arg(wrapper).arg("true").run();
+        job.exits_with(1).says("host b ");
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use std::io;
 use std::process::Command;
 
-use super::{CAUGHT, ORPHANED, clean_up};
+use super::{CAUGHT, ORPHANED, clean_up, scratch_folder};
 use crate::sys::{descendants, signals, spawn, title};
 
 pub(crate) fn watch(name: &str) -> io::Result<()> {
@@ -18,6 +18,6 @@ pub(crate) fn watch(name: &str) -> io::Result<()> {
         ..Default::default()
     };
     spawn::wait(agent.start(&command)?);
-    clean_up(name);
+    clean_up(&scratch_folder(name));
     Ok(())
 }

@@ -65,7 +65,7 @@ impl From<String> for Refusal {
 
 /// What stays the same from one start of the instances to the next.
 struct Host {
-    setup: Setup,
+    setup: Rc<Setup>,
     place: Place,
     /// Read once: the path changes when the file is replaced under a running job.
     binary: PathBuf,
@@ -93,9 +93,9 @@ fn make_scratch(folder: &Path) -> Result<(), String> {
 }
 
 /// Ends every descendant, then removes what they kept in the scratch folder.
-fn clean_up(name: &str) {
+fn clean_up(scratch: &Path) {
     descendants::sweep(|_| false);
-    let _ = std::fs::remove_dir_all(scratch_folder(name));
+    let _ = std::fs::remove_dir_all(scratch);
 }
 
 pub(crate) fn run(name: &str, place: Place) -> io::Result<()> {
@@ -103,12 +103,13 @@ pub(crate) fn run(name: &str, place: Place) -> io::Result<()> {
     title::set(c"poprun-agent");
     descendants::adopt_orphans()?;
     spawn::raise_file_limit();
-    let result = crate::block_on(serve_link(name, place));
-    clean_up(name);
+    let scratch = scratch_folder(name);
+    let result = crate::block_on(serve_link(&scratch, place));
+    clean_up(&scratch);
     result
 }
 
-async fn serve_link(name: &str, place: Place) -> io::Result<()> {
+async fn serve_link(scratch: &Path, place: Place) -> io::Result<()> {
     let signals = Signals::catch(&CAUGHT)?;
     let mut writer = Sender::from_owned_fd_unchecked(non_blocking(io::stdout().as_fd())?)?;
     let reader = Receiver::from_owned_fd_unchecked(match place {
@@ -122,19 +123,14 @@ async fn serve_link(name: &str, place: Place) -> io::Result<()> {
         return Ok(());
     };
 
-    let prepared = prepare(&setup).await;
-    match &prepared {
-        Ok((ready, _reservation)) => outbox.send(FromAgent::Ready(ready.clone())),
-        Err(Refusal { reason, status }) => outbox.send(FromAgent::Refused {
-            reason: reason.clone(),
-            status: *status,
-        }),
-    }
+    let setup = Rc::<Setup>::from(setup);
+    // Finding the route can be slow, and the job may end meanwhile.
+    tokio::task::spawn_local(report_readiness(Rc::clone(&setup), outbox.clone()));
     let host = Host {
-        setup: *setup,
+        setup,
         place,
         binary: std::env::current_exe()?,
-        scratch: scratch_folder(name),
+        scratch: scratch.into(),
         uplink: Rc::new(Uplink::new(outbox)),
     };
     Agent {
@@ -151,6 +147,17 @@ async fn serve_link(name: &str, place: Place) -> io::Result<()> {
 fn non_blocking(descriptor: BorrowedFd) -> io::Result<OwnedFd> {
     fcntl(descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     descriptor.try_clone_to_owned()
+}
+
+async fn report_readiness(setup: Rc<Setup>, outbox: Outbox<FromAgent>) {
+    match prepare(&setup).await {
+        Ok((ready, _reservation)) => {
+            outbox.send(FromAgent::Ready(ready));
+            // The port stays reserved for as long as the agent runs.
+            std::future::pending().await
+        }
+        Err(Refusal { reason, status }) => outbox.send(FromAgent::Refused { reason, status }),
+    }
 }
 
 async fn prepare(setup: &Setup) -> Result<(Ready, ports::Reservation), Refusal> {

@@ -16,6 +16,9 @@ use crate::sys::{descendants, network};
 
 /// How long the agents get to clean up and go.
 const FAREWELL_WAIT: Duration = Duration::from_secs(5);
+/// The part of that which a host gets that was never ready. It may be unreachable, but its agent
+/// may also be starting, and killing ssh would let that one outlive the launcher.
+const UNREADY_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Fleet {
     job_id: String,
@@ -214,7 +217,7 @@ impl Fleet {
     pub async fn disband(&mut self, status: u8) {
         self.forked = None;
         self.tell_all(|| ToAgent::Finish { status });
-        // One that is still being reached has started nothing.
+        self.await_farewells(UNREADY_WAIT).await;
         let unready: Vec<_> = self
             .agents_mut()
             .filter(|(_, agent)| agent.ready.is_none() && agent.route.is_none())
@@ -223,6 +226,14 @@ impl Fleet {
         unready
             .into_iter()
             .for_each(|host| drop(self.abandon(host)));
+        self.await_farewells(FAREWELL_WAIT - UNREADY_WAIT).await;
+        (0..self.agents.len()).for_each(|host| drop(self.abandon(host)));
+        for name in &self.lost {
+            let _ = std::fs::remove_dir_all(crate::agent::scratch_folder(name));
+        }
+    }
+
+    async fn await_farewells(&mut self, patience: Duration) {
         let farewells = async {
             while self.agents.iter().any(Option::is_some) {
                 if let (host, Heard::End(_)) = self.next().await {
@@ -230,11 +241,7 @@ impl Fleet {
                 }
             }
         };
-        let _ = tokio::time::timeout(FAREWELL_WAIT, farewells).await;
-        (0..self.agents.len()).for_each(|host| drop(self.abandon(host)));
-        for name in &self.lost {
-            let _ = std::fs::remove_dir_all(crate::agent::scratch_folder(name));
-        }
+        let _ = tokio::time::timeout(patience, farewells).await;
     }
 }
 
