@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::Pid;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_poprun-rs");
@@ -64,6 +64,8 @@ impl Run for Command {
             std::process::id(),
             JOBS.fetch_add(1, Ordering::Relaxed)
         );
+        // SAFETY: the closure only calls `signal`, which a forked child may do.
+        unsafe { self.pre_exec(heed_terminal_signals) };
         let mut child = self
             .env(MARK, &mark)
             .process_group(0)
@@ -80,6 +82,15 @@ impl Run for Command {
             mark: format!("{MARK}={mark}"),
         }
     }
+}
+
+/// Tests that run under `nohup` or in a script's background would pass on that these are ignored.
+fn heed_terminal_signals() -> std::io::Result<()> {
+    for ignored in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { signal(ignored, SigHandler::SigDfl) }?;
+    }
+    Ok(())
 }
 
 /// Polls until `check` gives a value, and panics with `what` if it never does.
