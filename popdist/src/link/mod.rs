@@ -1,5 +1,6 @@
 //! The data path: byte streams between two instances, driven by the calling thread.
 
+mod courier;
 mod mapping;
 mod shm;
 mod tcp;

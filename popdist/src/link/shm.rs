@@ -16,11 +16,8 @@ use rustix::{
     net::{self, SendFlags},
 };
 
-use super::{Closed, Mapping};
-use crate::{
-    copy::{copy, stream},
-    net::Descriptor,
-};
+use super::{Closed, Mapping, courier::Courier};
+use crate::net::Descriptor;
 
 const LINE: usize = 64;
 const INLINE_BYTES: usize = LINE - 8;
@@ -36,9 +33,6 @@ const BULK_AT: usize = CELLS_AT + CELLS * LINE;
 
 /// Small enough that the reader works on one packet while the writer fills the next.
 const PACKET_BYTES_MAX: usize = 64 << 10;
-
-/// With this much still to send, the buffer comes from memory anyway, and so may the packets.
-const STREAM_FROM_BYTES: usize = 2 << 20;
 
 /// How far one end has come in one direction.
 #[derive(Clone, Copy, Default)]
@@ -81,6 +75,7 @@ pub struct ShmLink {
     /// Where the two directions start in `memory`.
     outbound: usize,
     inbound: usize,
+    courier: Courier,
     written: Position,
     /// The reader's packed position when we last looked, since looking costs a cache miss.
     released: u64,
@@ -110,6 +105,7 @@ impl ShmLink {
             capacity,
             outbound,
             inbound,
+            courier: Courier::new(),
             written: Position::default(),
             released: 0,
             read: Position::default(),
@@ -142,10 +138,7 @@ impl ShmLink {
                 let taken = &part[..part.len().min(room - bulk_len)];
                 // SAFETY: `bulk_room` found that the reader has released these bytes.
                 let target = unsafe { self.memory.bytes_mut(bulk_at + bulk_len, taken.len()) };
-                match wanted >= STREAM_FROM_BYTES {
-                    true => stream(target, taken),
-                    false => copy(target, taken),
-                }
+                self.courier.write(target, taken, wanted);
                 bulk_len += taken.len();
             }
         }

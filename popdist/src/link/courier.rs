@@ -1,0 +1,95 @@
+//! Chooses how packets are written to shared memory, by timing both ways.
+//!
+//! Through the cache is faster if the reader's core shares it, and past the cache if not. Which
+//! holds cannot be looked up: threads move, and a virtual machine hides where its cores are.
+
+use std::time::Instant;
+
+use crate::copy::{copy, stream};
+
+/// Smaller packets always go through the cache.
+const TIMED_FROM_BYTES: usize = 32 << 10;
+/// With this much still to send, the buffer comes from memory anyway, and so may the packets.
+const STREAM_FROM_BYTES: usize = 2 << 20;
+/// One timed packet in this many takes the way that seems slower, to keep its cost up to date.
+const PROBE_EVERY: u32 = 31;
+/// Streaming costs the reader time too, so it has to be this much faster for the writer.
+const LEAST_GAIN: f32 = 1.4;
+/// A cost falls at once but rises slowly, since an interrupt can make any packet slow.
+const MOST_RISE: f32 = 1.125;
+
+pub struct Courier {
+    packets: u32,
+    /// The recent seconds for a byte: through the cache, and past it.
+    costs: [f32; 2],
+}
+
+impl Courier {
+    pub fn new() -> Self {
+        Self {
+            packets: 0,
+            costs: [f32::INFINITY; 2],
+        }
+    }
+
+    /// Writes a packet, with `unsent` bytes to go from its start.
+    pub fn write(&mut self, target: &mut [u8], packet: &[u8], unsent: usize) {
+        if unsent >= STREAM_FROM_BYTES {
+            return stream(target, packet);
+        } else if packet.len() < TIMED_FROM_BYTES {
+            return copy(target, packet);
+        }
+        let (streams, start) = (self.streams_next(), Instant::now());
+        match streams {
+            true => stream(target, packet),
+            false => copy(target, packet),
+        }
+        self.note(streams, start.elapsed().as_secs_f32() / packet.len() as f32);
+    }
+
+    fn streams_next(&mut self) -> bool {
+        self.packets = (self.packets + 1) % PROBE_EVERY;
+        let [copying, streaming] = self.costs;
+        (copying > LEAST_GAIN * streaming) != (self.packets == 0)
+    }
+
+    fn note(&mut self, streamed: bool, cost: f32) {
+        let known = &mut self.costs[usize::from(streamed)];
+        // A coarse clock gives zero, from which nothing would rise.
+        if cost > 0.0 {
+            *known = cost.min(*known * MOST_RISE);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of `packets` are streamed, if copying costs this and streaming 1.
+    fn streamed(courier: &mut Courier, packets: u32, copying: f32) -> u32 {
+        let send = |_| {
+            let streams = courier.streams_next();
+            courier.note(streams, if streams { 1.0 } else { copying });
+            u32::from(streams)
+        };
+        (0..packets).map(send).sum()
+    }
+
+    #[test]
+    fn it_follows_a_reader_that_moves_away_and_back() {
+        let mut courier = Courier::new();
+        for (copying, expected) in [(0.6, 1), (2.5, PROBE_EVERY - 1), (1.1, 1)] {
+            streamed(&mut courier, PROBE_EVERY, copying);
+            assert_eq!(streamed(&mut courier, PROBE_EVERY, copying), expected);
+        }
+    }
+
+    #[test]
+    fn one_interrupted_packet_changes_nothing() {
+        let mut courier = Courier::new();
+        streamed(&mut courier, PROBE_EVERY, 1.0);
+        streamed(&mut courier, 1, 1000.0);
+        assert_eq!(streamed(&mut courier, PROBE_EVERY, 1.0), 1);
+    }
+}
