@@ -13,7 +13,7 @@ const LEAST_WORK: usize = 1 << 21;
 const LEAST_ROWS: usize = 120;
 const LEAST_COLUMNS: usize = 64;
 
-/// Equal shares of one matrix, cut along one side.
+/// The shares of one matrix, cut along one side.
 #[derive(Clone, Copy)]
 pub(super) struct Shares {
     pub(super) count: usize,
@@ -21,6 +21,8 @@ pub(super) struct Shares {
     axis: usize,
     /// Cuts fall on multiples of this.
     unit: usize,
+    /// Whether the shares shrink from first to last, so that threads of any speed end together.
+    tapers: bool,
 }
 
 impl Shares {
@@ -33,6 +35,7 @@ impl Shares {
             sides,
             axis,
             unit: [TILE_ROWS, panel_width][axis],
+            tapers: false,
         };
         if threads == 1 || work < LEAST_SHARED_WORK {
             return along(0, 1);
@@ -46,7 +49,13 @@ impl Shares {
                 return along(0, count);
             }
             if columns >= count * LEAST_COLUMNS && !is_sparse {
-                return along(1, count);
+                let tapers = batches == 1 && count > threads;
+                // With an even number each, threads of one speed get the same sum.
+                let count = count.next_multiple_of(if tapers { 2 * threads } else { 1 });
+                return Self {
+                    tapers,
+                    ..along(1, count)
+                };
             }
         }
         let count = threads.div_ceil(batches);
@@ -58,9 +67,17 @@ impl Shares {
 
     /// The rows and the columns of a share.
     pub(super) fn get(&self, index: usize) -> [Range<usize>; 2] {
-        let len = self.sides[self.axis];
-        let edge =
-            |index: usize| (len.div_ceil(self.unit) * index / self.count * self.unit).min(len);
+        let (len, count) = (self.sides[self.axis], self.count);
+        let edge = |index: usize| {
+            // Of `count²`.
+            let before = index
+                * if self.tapers {
+                    2 * count - index
+                } else {
+                    count
+                };
+            (len.div_ceil(self.unit) * before / count.pow(2) * self.unit).min(len)
+        };
         let mut ranges = self.sides.map(|side| 0..side);
         ranges[self.axis] = edge(index)..edge(index + 1);
         ranges
