@@ -2,10 +2,12 @@
 
 use super::layout::Part;
 use super::left::{GROUP_ROWS, Left, gather};
-use super::task::{Task, even_pieces, pieces};
+use super::pack::pack;
+use super::task::{Panels, Task, even_pieces, pieces};
 use super::tile::{Block, TILE_ROWS, strip};
 use super::vector::Vector;
 use crate::kernels::threads::{SCRATCH_LEN, Scratch};
+use std::ops::Range;
 
 /// The floats of a packed block: half of a small L2 cache.
 const BLOCK_LEN: usize = 1 << 16;
@@ -58,6 +60,30 @@ impl Task<'_> {
         }
     }
 
+    /// `terms`, from one of the runs, by `columns`: where they lie packed, or else in `room`.
+    #[inline(always)]
+    fn panels<'a, const WIDTH: usize>(
+        &'a self,
+        terms: Range<usize>,
+        columns: Range<usize>,
+        room: &'a mut [f32],
+    ) -> Panels<'a> {
+        let (b, right) = (&self.part.b, self.right);
+        if let Some(lines) = self.packed_lines {
+            return Panels {
+                elements: &right[columns.start * lines + terms.start * WIDTH..],
+                stride: lines * WIDTH,
+            };
+        }
+        let room = &mut room[..terms.len() * columns.len().next_multiple_of(WIDTH)];
+        let stride = terms.len() * WIDTH;
+        pack::<WIDTH>(right, &b.rows[terms], &b.columns[columns], room);
+        Panels {
+            elements: room,
+            stride,
+        }
+    }
+
     #[inline(always)]
     unsafe fn multiply_block<V: Vector, const WIDTH: usize>(
         &self,
@@ -73,7 +99,10 @@ impl Task<'_> {
             } else {
                 0
             };
-            for (index, rows) in pieces(group, TILE_ROWS).enumerate() {
+            // Two rows alone would wait for their own sums, and take as long as four.
+            let is_two_fours = group.len() == TILE_ROWS + 2 && strips_gathered == 0;
+            let height = if is_two_fours { 4 } else { TILE_ROWS };
+            for (index, rows) in pieces(group, height).enumerate() {
                 let left = if index < strips_gathered {
                     Left::gathered(gathered, index, block.depth.len())
                 } else {
@@ -81,17 +110,21 @@ impl Task<'_> {
                         elements: whole,
                         rows: &a.rows[rows.clone()],
                         depth: block.depth,
+                        is_contiguous: a.columns.is_contiguous(),
                         upcoming: &a.rows[rows.end..self.rows.end],
                     }
                 };
                 let c_rows = &c.rows[rows];
                 // SAFETY: the contract of `run`; these rows and columns lie in the task's rectangle.
                 unsafe {
-                    match c_rows.len() {
-                        5.. => strip::<V, WIDTH, 6>(block, left, target, c_rows),
-                        3.. => strip::<V, WIDTH, 4>(block, left, target, c_rows),
-                        _ => strip::<V, WIDTH, 2>(block, left, target, c_rows),
-                    }
+                    V::apart(
+                        #[inline(always)]
+                        || match c_rows.len() {
+                            5.. => strip::<V, WIDTH, 6>(block, left, target, c_rows),
+                            3.. => strip::<V, WIDTH, 4>(block, left, target, c_rows),
+                            _ => strip::<V, WIDTH, 2>(block, left, target, c_rows),
+                        },
+                    );
                     if block.is_last {
                         self.finish_rows(c_rows, block.columns.clone());
                     }

@@ -26,6 +26,8 @@ pub(super) struct Left<'a> {
     pub(super) elements: &'a [f32],
     pub(super) rows: &'a [u32],
     pub(super) depth: &'a [u32],
+    /// Whether the offsets in `depth` are neighbours.
+    pub(super) is_contiguous: bool,
     /// The rows of the strips that follow.
     pub(super) upcoming: &'a [u32],
 }
@@ -57,6 +59,7 @@ impl<'a> Left<'a> {
             elements,
             rows: &GATHERED_ROWS,
             depth: &GATHERED_DEPTH[..depth],
+            is_contiguous: false,
             upcoming: &[],
         }
     }

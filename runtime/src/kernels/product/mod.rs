@@ -7,6 +7,7 @@ mod left;
 mod pack;
 mod shares;
 mod sparse;
+mod sweep;
 mod task;
 mod tile;
 mod vector;

@@ -6,15 +6,12 @@
 
 use super::layout::Part;
 use super::pack::{are_finite, pack};
+use super::sweep::{DEPTH, Sweep, VECTORS, nonzero_bits};
 use super::task::{Panels, Task, even_pieces, pieces};
-use super::vector::{LINE_LEN, Vector, prefetch};
+use super::vector::{Vector, prefetch_all};
 use crate::kernels::threads::Scratch;
 use std::ops::Range;
 
-/// The terms that are taken together: a bit for each fills a mask.
-const DEPTH: usize = u64::BITS as usize;
-/// The sums of one row that are in flight, enough to hide the latency of a multiply-add.
-const VECTORS: usize = 8;
 /// Rows and columns that are finished together, so that their sums stay in the L2 cache.
 const GROUP_ROWS: usize = 128;
 const GROUP_COLUMNS: usize = 512;
@@ -52,20 +49,21 @@ impl Task<'_> {
     ///
     /// The contract of `run`, and the CPU has `V`.
     #[inline(always)]
-    pub(super) unsafe fn multiply_sparse<V: Vector, const WIDTH: usize>(
+    pub(super) unsafe fn multiply_sparse<V: Vector, const WIDTH: usize, const SPAN: usize>(
         &self,
         scratch: &mut Scratch,
     ) -> usize {
-        let count = self.columns.len() - self.columns.len() % (VECTORS * V::LANES);
+        const { assert!(SPAN == VECTORS * V::LANES) };
         if !self.is_sparse {
             return 0;
         }
-        let start = self.columns.start;
+        let (start, count) = (self.columns.start, self.columns.len() / SPAN * SPAN);
         for columns in pieces(start..start + count, GROUP_COLUMNS) {
             for rows in even_pieces(self.rows.clone(), GROUP_ROWS) {
                 // SAFETY: the caller's contract; the group lies in the task's rectangle.
                 unsafe {
-                    if !self.multiply_group::<V, WIDTH>(rows.clone(), columns.clone(), scratch) {
+                    let group = [rows.clone(), columns.clone()];
+                    if !self.multiply_group::<V, WIDTH, SPAN>(group, scratch) {
                         return columns.start - start;
                     }
                     self.finish_rows(&self.part.c.rows[rows], columns.clone());
@@ -77,15 +75,14 @@ impl Task<'_> {
 
     /// Returns false, with the sums half done, if the right operand is not finite.
     #[inline(always)]
-    unsafe fn multiply_group<V: Vector, const WIDTH: usize>(
+    unsafe fn multiply_group<V: Vector, const WIDTH: usize, const SPAN: usize>(
         &self,
-        rows: Range<usize>,
-        all_columns: Range<usize>,
+        [rows, columns]: [Range<usize>; 2],
         scratch: &mut Scratch,
     ) -> bool {
-        let (Part { a, c, .. }, span) = (self.part, VECTORS * V::LANES);
+        let Part { a, c, .. } = self.part;
         let (a_rows, c_rows) = (&a.rows[rows.clone()], &c.rows[rows]);
-        let (room, left) = scratch.0.split_at_mut(DEPTH * span);
+        let (room, left) = scratch.0.split_at_mut(DEPTH * SPAN);
         let mut masks = [0; GROUP_ROWS];
         let mut done = 0;
         for terms in self.runs.iter().flat_map(|run| pieces(run.clone(), DEPTH)) {
@@ -95,30 +92,32 @@ impl Task<'_> {
                 // SAFETY: the CPU has `V`.
                 *mask = unsafe { nonzero_bits::<V>(line) };
             }
-            for columns in pieces(all_columns.clone(), span) {
-                let panels = self.panels::<WIDTH>(terms.clone(), columns.clone(), room);
-                if !self.is_finite::<WIDTH>(panels, columns.clone()) {
-                    return false;
-                }
-                let target = self.target_at(columns.start);
-                let (next_term, next_column) = if columns.end < all_columns.end {
-                    (terms.start, columns.end)
-                } else {
-                    (terms.end, all_columns.start)
+            for column in columns.clone().step_by(SPAN) {
+                let sweep = Sweep {
+                    lines,
+                    masks: &masks,
+                    target: self.target_at(column),
+                    c_rows,
+                    is_first: done == 0,
                 };
-                for (index, (line, &row)) in lines.iter().zip(c_rows).enumerate() {
-                    if index < DEPTH {
-                        self.prefetch_right::<WIDTH>(
-                            next_term + index,
-                            next_column..next_column + span,
-                        );
+                let span = Span {
+                    terms: terms.clone(),
+                    column,
+                    next: match column + SPAN < columns.end {
+                        true => (terms.start, column + SPAN),
+                        false => (terms.end, columns.start),
+                    },
+                };
+                // SAFETY: `pack` padded the lines with zeros past the last term, and each row's
+                // `SPAN` sums lie in the task's rectangle.
+                let is_finite = unsafe {
+                    match self.packed_lines {
+                        Some(lines) => self.sweep_packed::<V, WIDTH, SPAN>(sweep, span, lines),
+                        None => self.pack_and_sweep::<V, SPAN>(sweep, span, room),
                     }
-                    // SAFETY: `pack` padded the line with zeros past the last term, and the row's
-                    // `span` sums lie in the task's rectangle.
-                    unsafe {
-                        let sums = target.add(row as usize);
-                        add_terms::<V, WIDTH>(done == 0, masks[index], line, panels, sums);
-                    }
+                };
+                if !is_finite {
+                    return false;
                 }
             }
             done += terms.len();
@@ -126,82 +125,128 @@ impl Task<'_> {
         true
     }
 
+    /// For a right operand that came in panels of `lines`. Returns false if it is not finite.
     #[inline(always)]
-    fn prefetch_right<const WIDTH: usize>(&self, term: usize, columns: Range<usize>) {
-        let (b, right) = (&self.part.b, self.right.as_ptr());
-        let (start, panel_stride) = match (self.packed_lines, b.rows.get(term)) {
-            (Some(lines), _) => (columns.start * lines + term * WIDTH, lines * WIDTH),
-            (None, Some(&row)) if b.columns.is_contiguous() => {
-                (row as usize + columns.start, WIDTH)
-            }
-            (None, _) => return,
-        };
-        for at in (0..columns.len()).step_by(LINE_LEN) {
-            prefetch(right.wrapping_add(start + at / WIDTH * panel_stride + at % WIDTH));
+    unsafe fn sweep_packed<V: Vector, const WIDTH: usize, const SPAN: usize>(
+        &self,
+        sweep: Sweep,
+        Span {
+            terms,
+            column,
+            next,
+        }: Span,
+        lines: usize,
+    ) -> bool {
+        let (whole, stride) = (&self.right[column * lines..][..SPAN * lines], lines * WIDTH);
+        let verdict = |panel: usize| whole[(panel + 1) * stride - 1];
+        if (0..SPAN / WIDTH).any(|panel| verdict(panel) != 0.0) {
+            return false;
         }
-    }
-
-    /// Whether `panels` are finite; for an operand that came packed, all of their `columns`.
-    #[inline(always)]
-    fn is_finite<const WIDTH: usize>(&self, panels: Panels, columns: Range<usize>) -> bool {
-        let Some(lines) = self.packed_lines else {
-            return are_finite(panels.elements);
+        let elements = &whole[terms.start * WIDTH..];
+        let upcoming = self
+            .right
+            .as_ptr()
+            .wrapping_add(next.1 * lines + next.0 * WIDTH);
+        let ask_ahead = move |term: usize| {
+            for panel in (0..SPAN / WIDTH).filter(|_| term < DEPTH) {
+                prefetch_all(upcoming.wrapping_add(panel * stride + term * WIDTH), WIDTH);
+            }
         };
-        let whole = &self.right[columns.start * lines..columns.end * lines];
-        let verdict = |panel: &[f32]| panel[panel.len() - 1];
-        whole
-            .chunks(lines * WIDTH)
-            .all(|panel| verdict(panel) == 0.0)
+        // SAFETY: the caller's contract, and the panels hold the span.
+        unsafe { sweep.run::<V, WIDTH>(Panels { elements, stride }, ask_ahead) };
+        true
+    }
+
+    /// Makes the span one panel in `room`. Returns false if it is not finite.
+    #[inline(always)]
+    unsafe fn pack_and_sweep<V: Vector, const SPAN: usize>(
+        &self,
+        sweep: Sweep,
+        Span {
+            terms,
+            column,
+            next,
+        }: Span,
+        room: &mut [f32],
+    ) -> bool {
+        let (b, room) = (&self.part.b, &mut room[..terms.len() * SPAN]);
+        let (next_rows, next_columns) = (&b.rows[next.0..], &b.columns[next.1..][..SPAN]);
+        let next_rows = &next_rows[..next_rows.len().min(DEPTH)];
+        // The next span is asked for in stretches of `len`, along its rows or its columns.
+        let (is_finite, (first, stretches, len)) = if b.columns.is_contiguous() {
+            let (source, rows) = (&self.right[column..], &b.rows[terms]);
+            // SAFETY: the CPU has `V`.
+            let is_finite = unsafe { copy_finite::<V, SPAN>(source, rows, room) };
+            (is_finite, (next.1, next_rows, SPAN))
+        } else {
+            pack::<SPAN>(
+                self.right,
+                &b.rows[terms],
+                &b.columns[column..][..SPAN],
+                room,
+            );
+            let stretches = if b.rows.is_contiguous() {
+                next_columns
+            } else {
+                &[]
+            };
+            (are_finite(room), (next.0, stretches, DEPTH))
+        };
+        let source = self.right.as_ptr().wrapping_add(first);
+        let ask_ahead = move |index: usize| {
+            if let Some(&offset) = stretches.get(index) {
+                prefetch_all(source.wrapping_add(offset as usize), len);
+            }
+        };
+        if is_finite {
+            let panel = Panels {
+                elements: room,
+                stride: 0,
+            };
+            // SAFETY: the caller's contract, and the panel holds the span.
+            unsafe { sweep.run::<V, SPAN>(panel, ask_ahead) };
+        }
+        is_finite
     }
 }
 
-#[inline(always)]
-unsafe fn nonzero_bits<V: Vector>(line: &[f32; DEPTH]) -> u64 {
-    let mut bits = 0;
-    for at in (0..DEPTH).step_by(V::LANES) {
-        // SAFETY: the CPU has `V`, and the line is whole vectors.
-        bits |= unsafe { V::load(line.as_ptr().add(at)).nonzero_bits() } << at;
-    }
-    bits
+/// The part of the right operand that one sweep reads.
+struct Span {
+    terms: Range<usize>,
+    /// Its first column.
+    column: usize,
+    /// The first term and the first column of the span that follows.
+    next: (usize, usize),
 }
 
-/// Adds the terms that `mask` picks to one row's sums, in order.
+/// Copies the first `SPAN` floats of each of `rows`, and says whether all are finite.
 ///
 /// # Safety
 ///
-/// The CPU has `V`, `right` has a row for each bit of `mask`, and `to` has [`VECTORS`] vectors.
+/// The CPU has `V`, and `SPAN` is whole vectors.
 #[inline(always)]
-#[allow(clippy::needless_range_loop)]
-unsafe fn add_terms<V: Vector, const WIDTH: usize>(
-    is_first: bool,
-    mut mask: u64,
-    left: &[f32; DEPTH],
-    right: Panels,
-    to: *mut f32,
-) {
-    // SAFETY: the caller's contract.
+unsafe fn copy_finite<V: Vector, const SPAN: usize>(
+    source: &[f32],
+    rows: &[u32],
+    panel: &mut [f32],
+) -> bool {
+    // SAFETY: the caller's contract; both `from` and `line` have `SPAN` floats.
     unsafe {
-        let mut sums = [V::splat(0.0); VECTORS];
-        if !is_first {
-            for vector in 0..VECTORS {
-                sums[vector] = V::load(to.add(vector * V::LANES));
+        // Zero times anything but a finite number is NaN.
+        let zero = V::splat(0.0);
+        let mut checks = [zero; VECTORS];
+        for (line, &row) in panel.as_chunks_mut::<SPAN>().0.iter_mut().zip(rows) {
+            let from = &source[row as usize..][..SPAN];
+            for (at, check) in (0..SPAN).step_by(V::LANES).zip(&mut checks) {
+                let vector = V::load(from.as_ptr().add(at));
+                vector.store(line.as_mut_ptr().add(at));
+                *check = check.add_product(vector, zero);
             }
         }
-        while mask != 0 {
-            let term = mask.trailing_zeros() as usize;
-            mask &= mask - 1;
-            let (factor, line) = (
-                V::splat(left[term]),
-                right.elements.as_ptr().add(term * WIDTH),
-            );
-            for vector in 0..VECTORS {
-                let column = vector * V::LANES;
-                let other = V::load(line.add(column / WIDTH * right.stride + column % WIDTH));
-                sums[vector] = sums[vector].add_product(factor, other);
-            }
+        let mut bits = 0;
+        for check in checks {
+            bits |= check.nonzero_bits();
         }
-        for vector in 0..VECTORS {
-            sums[vector].plus_zero().store(to.add(vector * V::LANES));
-        }
+        bits == 0
     }
 }

@@ -2,7 +2,6 @@
 
 use super::finish::Finish;
 use super::layout::Part;
-use super::pack::pack;
 use super::vector::Vector;
 use crate::kernels::isa::{Family, Isa};
 use crate::kernels::threads::Scratch;
@@ -65,61 +64,31 @@ impl Task<'_> {
         // SAFETY: the caller's contract, and an `Isa` exists only for a set that the CPU has.
         unsafe {
             match isa.family() {
-                Family::Portable => self.multiply::<[f32; 4], 16>(scratch),
+                Family::Portable => self.multiply::<[f32; 4], 16, 32>(scratch),
                 #[cfg(target_arch = "x86_64")]
-                Family::Avx2 => self.multiply_avx2(scratch),
+                Family::Avx2 => self.multiply::<std::arch::x86_64::__m256, 16, 64>(scratch),
                 #[cfg(target_arch = "x86_64")]
-                Family::Avx512 => self.multiply_avx512(scratch),
+                Family::Avx512 => self.multiply::<std::arch::x86_64::__m512, 64, 128>(scratch),
                 #[cfg(target_arch = "aarch64")]
-                Family::Neon => self.multiply::<std::arch::aarch64::float32x4_t, 16>(scratch),
+                Family::Neon => self.multiply::<std::arch::aarch64::float32x4_t, 16, 32>(scratch),
             }
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,fma,bmi1")]
-    unsafe fn multiply_avx2(&self, scratch: &mut Scratch) {
-        // SAFETY: the contract of `run`.
-        unsafe { self.multiply::<std::arch::x86_64::__m256, 16>(scratch) }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx512f,avx2,fma,bmi1")]
-    unsafe fn multiply_avx512(&self, scratch: &mut Scratch) {
-        // SAFETY: the contract of `run`.
-        unsafe { self.multiply::<std::arch::x86_64::__m512, 64>(scratch) }
-    }
-
-    #[inline(always)]
-    unsafe fn multiply<V: Vector, const WIDTH: usize>(&self, scratch: &mut Scratch) {
+    /// `WIDTH` is the columns of a panel, and `SPAN` those of a sparse sweep.
+    unsafe fn multiply<V: Vector, const WIDTH: usize, const SPAN: usize>(
+        &self,
+        scratch: &mut Scratch,
+    ) {
         // SAFETY: the contract of `run`.
         unsafe {
-            let done = self.multiply_sparse::<V, WIDTH>(scratch);
-            self.multiply_dense::<V, WIDTH>(self.columns.start + done, scratch);
-        }
-    }
-
-    /// `terms`, from one of the runs, by `columns`: where they lie packed, or else in `room`.
-    #[inline(always)]
-    pub(super) fn panels<'a, const WIDTH: usize>(
-        &'a self,
-        terms: Range<usize>,
-        columns: Range<usize>,
-        room: &'a mut [f32],
-    ) -> Panels<'a> {
-        let (b, right) = (&self.part.b, self.right);
-        if let Some(lines) = self.packed_lines {
-            return Panels {
-                elements: &right[columns.start * lines + terms.start * WIDTH..],
-                stride: lines * WIDTH,
-            };
-        }
-        let room = &mut room[..terms.len() * columns.len().next_multiple_of(WIDTH)];
-        let stride = terms.len() * WIDTH;
-        pack::<WIDTH>(right, &b.rows[terms], &b.columns[columns], room);
-        Panels {
-            elements: room,
-            stride,
+            V::apart(
+                #[inline(always)]
+                || {
+                    let done = self.multiply_sparse::<V, WIDTH, SPAN>(scratch);
+                    self.multiply_dense::<V, WIDTH>(self.columns.start + done, scratch);
+                },
+            );
         }
     }
 

@@ -60,13 +60,13 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
             }
             match width.div_ceil(V::LANES) {
                 4 if WIDTH >= 4 * V::LANES => {
-                    tile::<V, WIDTH, ROWS, 4>(block.is_first, a, left.depth, b, sums)
+                    tile::<V, WIDTH, ROWS, 4>(block.is_first, a, &left, b, sums)
                 }
                 3 if WIDTH >= 3 * V::LANES => {
-                    tile::<V, WIDTH, ROWS, 3>(block.is_first, a, left.depth, b, sums)
+                    tile::<V, WIDTH, ROWS, 3>(block.is_first, a, &left, b, sums)
                 }
-                2 => tile::<V, WIDTH, ROWS, 2>(block.is_first, a, left.depth, b, sums),
-                _ => tile::<V, WIDTH, ROWS, 1>(block.is_first, a, left.depth, b, sums),
+                2 => tile::<V, WIDTH, ROWS, 2>(block.is_first, a, &left, b, sums),
+                _ => tile::<V, WIDTH, ROWS, 1>(block.is_first, a, &left, b, sums),
             }
             if ragged {
                 (0..ROWS).for_each(|row| c[row].copy_from_nonoverlapping(sums[row], width));
@@ -82,7 +82,7 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
 unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: usize>(
     is_first: bool,
     a: [*const f32; ROWS],
-    depth: &[u32],
+    left: &Left,
     b: &[f32],
     c: [*mut f32; ROWS],
 ) {
@@ -97,15 +97,25 @@ unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: 
                 }
             }
         }
-        let (offsets, last_offsets) = depth.as_chunks::<UNROLL>();
+        let (offsets, last_offsets) = left.depth.as_chunks::<UNROLL>();
         let (lines, last_lines) = b.as_chunks::<WIDTH>().0.as_chunks::<UNROLL>();
-        for (offsets, lines) in offsets.iter().zip(lines) {
-            for step in 0..UNROLL {
-                add_term(&mut sums, a, offsets[step], &lines[step]);
+        if let Some(&first) = left.depth.first().filter(|_| left.is_contiguous) {
+            // Counting saves a load for each term.
+            for (turn, lines) in lines.iter().enumerate() {
+                for step in 0..UNROLL {
+                    let offset = first as usize + turn * UNROLL + step;
+                    add_term(&mut sums, a, offset, &lines[step]);
+                }
+            }
+        } else {
+            for (offsets, lines) in offsets.iter().zip(lines) {
+                for step in 0..UNROLL {
+                    add_term(&mut sums, a, offsets[step] as usize, &lines[step]);
+                }
             }
         }
         for (&offset, line) in last_offsets.iter().zip(last_lines) {
-            add_term(&mut sums, a, offset, line);
+            add_term(&mut sums, a, offset as usize, line);
         }
         for row in 0..ROWS {
             for vector in 0..VECTORS {
@@ -125,7 +135,7 @@ unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: 
 unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
     a: [*const f32; ROWS],
-    offset: u32,
+    offset: usize,
     line: &[f32],
 ) {
     // SAFETY: the caller's contract.
@@ -135,7 +145,7 @@ unsafe fn add_term<V: Vector, const ROWS: usize, const VECTORS: usize>(
             right[vector] = V::load(line.as_ptr().add(vector * V::LANES));
         }
         for row in 0..ROWS {
-            let left = V::splat(*a[row].add(offset as usize));
+            let left = V::splat(*a[row].add(offset));
             for vector in 0..VECTORS {
                 sums[row][vector] = sums[row][vector].add_product(left, right[vector]);
             }

@@ -18,6 +18,9 @@ pub(super) trait Vector: Copy {
     unsafe fn plus_zero(self) -> Self;
     /// A bit for each lane that is not zero, the first lane lowest.
     unsafe fn nonzero_bits(self) -> u64;
+    /// Runs `work`, which is `#[inline(always)]`, as a function with this instruction set. A hot
+    /// loop that has a function to itself has all the registers too.
+    unsafe fn apart(work: impl FnOnce());
 }
 
 /// The floats of a cache line.
@@ -34,6 +37,14 @@ pub(super) fn prefetch(address: *const f32) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// Asks for the `len` floats from `start` on.
+#[inline(always)]
+pub(super) fn prefetch_all(start: *const f32, len: usize) {
+    for line in 0..len / LINE_LEN {
+        prefetch(start.wrapping_add(line * LINE_LEN));
+    }
 }
 
 /// Swaps the rows and the columns of a square.
@@ -54,7 +65,7 @@ pub(super) fn transposed(square: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
 /// Implements [`Vector`] with one expression for each method.
 macro_rules! implement_vector {
     (
-        $register:ty, $lanes:literal, |$value:ident| $splat:expr, |$from:ident| $load:expr,
+        $(#[$features:meta])? $register:ty, $lanes:literal, |$value:ident| $splat:expr, |$from:ident| $load:expr,
         |$stored:ident, $to:ident| $store:expr, |$sum:ident, $a:ident, $b:ident| $add_product:expr,
         |$signed:ident| $plus_zero:expr, |$tested:ident| $nonzero_bits:expr $(,)?
     ) => {
@@ -96,6 +107,12 @@ macro_rules! implement_vector {
                 let $tested = self;
                 $nonzero_bits
             }
+
+            #[inline(never)]
+            $(#[$features])?
+            unsafe fn apart(work: impl FnOnce()) {
+                work()
+            }
         }
     };
 }
@@ -117,6 +134,7 @@ mod x86 {
     use std::arch::x86_64::*;
 
     implement_vector!(
+        #[target_feature(enable = "avx2,fma,bmi1")]
         __m256,
         8,
         |value| _mm256_set1_ps(value),
@@ -128,6 +146,7 @@ mod x86 {
     );
 
     implement_vector!(
+        #[target_feature(enable = "avx512f,avx2,fma,bmi1")]
         __m512,
         16,
         |value| _mm512_set1_ps(value),
