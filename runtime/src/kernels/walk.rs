@@ -77,9 +77,10 @@ impl<const N: usize> Walk<N> {
         self.outer.is_empty() && self.inner.strides == steps
     }
 
-    /// Whether the shape is rows of one run each, and the operands advance by these strides.
-    pub(crate) fn is_rows(&self, strides: [isize; N]) -> bool {
-        matches!(self.outer[..], [rows] if rows.strides == strides)
+    /// The size and the strides of each axis that lies outside the runs, innermost first.
+    pub(crate) fn outer_axes(&self) -> Vec<(usize, [isize; N])> {
+        let axes = self.outer.iter();
+        axes.map(|axis| (axis.size, axis.strides)).collect()
     }
 
     /// The runs that make up elements `start..start + len`: for each, its range within those

@@ -62,7 +62,9 @@ struct Softmax {
 impl Softmax {
     #[inline(always)]
     fn row(&self, input: &[f32], output: &mut [f32]) {
-        let largest = fold_lanes(input, f32::NEG_INFINITY, math::max, math::max);
+        // This passes over a NaN, which reaches the whole row through the sum.
+        let larger = |a: f32, b: f32| if b > a { b } else { a };
+        let largest = fold_lanes(input, f32::NEG_INFINITY, larger, larger);
         for (y, x) in output.iter_mut().zip(input) {
             *y = math::exp(x - largest);
         }

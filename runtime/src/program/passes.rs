@@ -151,14 +151,26 @@ impl Program {
 
 /// What `walk` reads beside its operand `side`, if `product`, which writes that, can read it too.
 fn other_operand(walk: &Walk<2>, side: usize, product: &Product) -> Option<Operand> {
-    let own_only = |stride: isize| [0, 1].map(|operand| if operand == side { stride } else { 0 });
-    let row_len = walk.run_len();
+    let pair = |own: usize, other: usize| {
+        [0, 1].map(|operand| if operand == side { own } else { other } as isize)
+    };
     if walk.is_flat([1, 1]) {
-        Some(Operand::Whole)
-    } else if walk.is_flat(own_only(1)) {
-        Some(Operand::Scalar)
-    } else {
-        let by_rows = walk.steps() == [1, 1] && walk.is_rows(own_only(row_len as isize));
-        (by_rows && row_len > 0 && product.has_rows_of(row_len)).then_some(Operand::Row)
+        return Some(Operand::Whole);
+    } else if walk.is_flat(pair(1, 0)) {
+        return Some(Operand::Scalar);
     }
+    let len = walk.run_len();
+    let operand = match walk.outer_axes()[..] {
+        [(_, by_row)] if by_row == pair(len, 0) => Operand::Row,
+        [(rows, by_row), (_, by_block)]
+            if [by_row, by_block] == [pair(len, 0), pair(rows * len, len)] =>
+        {
+            Operand::RowPerBlock {
+                len,
+                block: rows * len,
+            }
+        }
+        _ => return None,
+    };
+    (walk.steps() == [1, 1] && len > 0 && product.has_rows_of(len)).then_some(operand)
 }

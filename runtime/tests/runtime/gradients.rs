@@ -1,6 +1,6 @@
 //! Gradients against finite differences.
 
-use crate::support::{check_gradients, random, spaced};
+use crate::support::{check_gradients, differentiate, random, spaced};
 use poprun_runtime::ndarray::arr1;
 use poprun_runtime::*;
 
@@ -73,6 +73,22 @@ fn reductions_and_softmax() {
     for op in ["Softmax", "LogSoftmax"] {
         check_op(op, &[&[3, 19]], Attributes::new());
         check_op(op, &[&[2, 3, 4]], Attributes::new().with("axis", 1));
+    }
+}
+
+#[test]
+fn a_nan_fills_its_own_row_of_a_softmax() {
+    let mut x = random(&[4, 37], 1);
+    for (row, column) in [(0, 0), (1, 20), (2, 36)] {
+        x[[row, column]] = f32::NAN;
+    }
+    for op in ["Softmax", "LogSoftmax"] {
+        let got = differentiate(&[x.clone()], &|builder, x| {
+            builder.op(op, x, Attributes::new())
+        });
+        for (at, y) in got.output.indexed_iter() {
+            assert_eq!(y.is_nan(), at[0] < 3, "{op} at {at:?}");
+        }
     }
 }
 

@@ -93,13 +93,19 @@ fn packed_weights_and_fused_steps_keep_those_bits() {
     }
 }
 
-/// `x × weight` with weights that are packed ahead, and with a right operand that is an input.
-fn both_ways(x: &ArrayD<f32>, weight: &ArrayD<f32>, options: SessionOptions) -> [ArrayD<f32>; 2] {
+/// `x × weight` with weights that are packed ahead, that are an input, and that are transposed.
+fn every_way(x: &ArrayD<f32>, weight: &ArrayD<f32>, options: SessionOptions) -> [ArrayD<f32>; 3] {
     let mut builder = Builder::new();
     let left = builder.input("x", DType::F32, x.shape()).unwrap();
+    let flipped = builder
+        .input("flipped", DType::F32, weight.t().shape())
+        .unwrap();
     let rights = [
         builder.variable("fixed", weight.clone()).unwrap(),
         builder.input("given", DType::F32, weight.shape()).unwrap(),
+        builder
+            .op("Transpose", &[flipped], Attributes::new())
+            .unwrap(),
     ];
     let products = rights.map(|right| builder.matmul(left, right).unwrap());
     let anchor = |flow: DataFlow, &id| flow.anchor(id, AnchorKind::All);
@@ -108,6 +114,7 @@ fn both_ways(x: &ArrayD<f32>, weight: &ArrayD<f32>, options: SessionOptions) -> 
         InferenceSession::new(&builder.finish(), flow, options, Local::new(1)).unwrap();
     session.set_input(left, x.clone()).unwrap();
     session.set_input(rights[1], weight.clone()).unwrap();
+    session.set_input(flipped, weight.t().to_owned()).unwrap();
     session.run().unwrap();
     products.map(|id| session.anchor(id).unwrap().to_f32())
 }
@@ -123,7 +130,7 @@ fn a_zero_times_an_infinity_or_a_nan_is_a_nan() {
         assert!(want.iter().filter(|it| it.is_none()).count() > 70);
         for got in machines()
             .into_iter()
-            .flat_map(|it| both_ways(&x, &weight, it))
+            .flat_map(|it| every_way(&x, &weight, it))
         {
             assert!(alike(&got) == want, "{special} at {at:?}");
         }
@@ -137,7 +144,7 @@ fn a_sum_that_underflows_is_a_positive_zero_with_or_without_zeros() {
         let x = x.mapv(|x| x.abs() * 1e-30);
         for got in machines()
             .into_iter()
-            .flat_map(|it| both_ways(&x, &weight, it))
+            .flat_map(|it| every_way(&x, &weight, it))
         {
             assert!(bits(&got).iter().all(|&bits| bits == 0));
         }
@@ -183,15 +190,54 @@ fn a_fused_division_and_gelu_give_the_bits_of_separate_steps() {
 }
 
 #[test]
+fn each_sample_gets_its_own_row_of_a_fused_mask() {
+    let (queries, keys) = (random(&[3, 2, 40, 33], 1), random(&[3, 2, 33, 70], 2));
+    // Only the first is a row for each block; the others must not be taken for one.
+    for (shape, is_fused) in [
+        ([3, 1, 1, 70], true),
+        ([1, 2, 1, 70], false),
+        ([3, 1, 40, 1], false),
+    ] {
+        let mask = random(&shape, 3);
+        let scores = ArrayD::from_shape_fn(IxDyn(&[3, 2, 40, 70]), |at| {
+            let term = |sum, k| {
+                queries[[at[0], at[1], at[2], k]].mul_add(keys[[at[0], at[1], k, at[3]]], sum)
+            };
+            (0..33).fold(0.0, term)
+        });
+        for options in machines() {
+            let mut builder = Builder::new();
+            let given = [("queries", &queries), ("keys", &keys), ("mask", &mask)];
+            let inputs =
+                given.map(|(name, it)| builder.input(name, DType::F32, it.shape()).unwrap());
+            let product = builder.matmul(inputs[0], inputs[1]).unwrap();
+            let y = builder.add(product, inputs[2]).unwrap();
+            let flow = DataFlow::new(1).anchor(y, AnchorKind::All);
+            let mut session =
+                InferenceSession::new(&builder.finish(), flow, options, Local::new(1)).unwrap();
+            for (id, (_, values)) in inputs.into_iter().zip(given) {
+                session.set_input(id, values.clone()).unwrap();
+            }
+            session.start_trace();
+            session.run().unwrap();
+            let has_own_step = session.finish_trace().iter().any(|span| span.name == "Add");
+            assert_eq!(has_own_step, !is_fused, "{shape:?}");
+            assert!(bits(&session.anchor(y).unwrap().to_f32()) == bits(&(&scores + &mask)));
+        }
+    }
+}
+
+#[test]
 fn threads_with_several_shares_each_keep_those_bits() {
     for x in [
         random(&[730, 96], 1),
         mostly_zeros(&[730, 96], 1),
         random(&[20, 2400], 1),
+        random(&[32, 1100], 1),
     ] {
         let weight = random(&[x.shape()[1], 390], 2);
         let want = bits(&plain_product(x.view(), weight.view()));
-        for got in both_ways(&x, &weight, SessionOptions::default().threads(2)) {
+        for got in every_way(&x, &weight, SessionOptions::default().threads(2)) {
             assert!(bits(&got) == want);
         }
     }

@@ -20,6 +20,11 @@ pub(crate) enum Operand {
     None,
     Scalar,
     Row,
+    /// A row of `len` for each `block` elements, as an attention mask has one for each sample.
+    RowPerBlock {
+        len: usize,
+        block: usize,
+    },
     Whole,
 }
 
@@ -34,6 +39,7 @@ pub(crate) struct Finish {
 
 pub(super) struct Finisher<'a> {
     finish: Finish,
+    base: usize,
     values: &'a [f32],
 }
 
@@ -45,9 +51,14 @@ impl Finish {
             Operand::None => &[0.0],
             _ => inputs.get::<f32>(self.input),
         };
+        let period = match self.operand {
+            Operand::RowPerBlock { len, .. } => len,
+            _ => values.len(),
+        };
         Finisher {
             finish: self,
-            values: &values[base % values.len()..],
+            base,
+            values: &values[base % period..],
         }
     }
 }
@@ -75,6 +86,7 @@ impl Finisher<'_> {
         let others = match self.finish.operand {
             Operand::Whole => &self.values[row..],
             Operand::Row => self.values,
+            Operand::RowPerBlock { len, block } => &self.values[(self.base + row) / block * len..],
             Operand::None | Operand::Scalar => {
                 for sum in sums {
                     *sum = function(*sum, self.values[0]);
