@@ -109,11 +109,13 @@ fn bad_arguments_on_one_instance_release_the_others() {
 fn an_instance_that_leaves_early_is_named() {
     for calls_before in [0, 1] {
         on_both(4, |communicator| {
-            (0..calls_before).for_each(|_| communicator.barrier().unwrap());
-            if communicator.index() != 2 {
-                let failure = failure(sum(communicator, 100_000));
-                assert_eq!((failure.kind, failure.instance), (FailureKind::Died, 2));
+            let before = (0..calls_before).try_for_each(|_| communicator.barrier());
+            if communicator.index() == 2 {
+                return before.unwrap();
             }
+            // An instance that lags may hear of it while it is still in the barrier.
+            let failure = failure(before.and_then(|()| sum(communicator, 100_000)));
+            assert_eq!((failure.kind, failure.instance), (FailureKind::Died, 2));
         });
     }
 }
