@@ -108,6 +108,22 @@ impl Adam {
 
     #[inline(always)]
     pub(super) fn direct(self, piece: &mut Piece, scale: f32, update: u64, course: impl Course) {
+        // The usual case gets a shorter loop of its own.
+        if self.weight_decay == 0.0 && self.mode != AdamMode::AdaMax {
+            self.direct_as::<true>(piece, scale, update, course);
+        } else {
+            self.direct_as::<false>(piece, scale, update, course);
+        }
+    }
+
+    #[inline(always)]
+    fn direct_as<const IS_PLAIN: bool>(
+        self,
+        piece: &mut Piece,
+        scale: f32,
+        update: u64,
+        course: impl Course,
+    ) {
         let Self {
             beta1,
             beta2,
@@ -126,7 +142,11 @@ impl Adam {
             WeightDecayMode::Decay => (0.0, self.weight_decay),
             WeightDecayMode::L2Regularization => (self.weight_decay, 0.0),
         };
-        let by_maximum = self.mode == AdamMode::AdaMax;
+        let by_maximum = !IS_PLAIN && self.mode == AdamMode::AdaMax;
+        let with_decay = |value: f32, decay: f32, weight: f32| match IS_PLAIN {
+            true => value,
+            false => value + decay * weight,
+        };
         let [firsts, seconds] = &mut piece.state;
         let moments = firsts.iter_mut().zip(seconds.iter_mut());
         for ((gradient, weight), (first, second)) in piece
@@ -135,7 +155,7 @@ impl Adam {
             .zip(&mut *piece.weights)
             .zip(moments)
         {
-            let decayed = *gradient * scale + early_decay * *weight;
+            let decayed = with_decay(*gradient * scale, early_decay, *weight);
             *first = flushed(beta1 * *first + (1.0 - beta1) * decayed);
             let spread = if by_maximum {
                 *second = flushed(math::max(beta2 * *second, decayed.abs()));
@@ -144,8 +164,8 @@ impl Adam {
                 *second = flushed(beta2 * *second + (1.0 - beta2) * decayed * decayed);
                 (*second * second_gain).sqrt()
             };
-            let direction = *first * first_gain / (spread + epsilon) + late_decay * *weight;
-            course.take(direction, weight, gradient);
+            let direction = *first * first_gain / (spread + epsilon);
+            course.take(with_decay(direction, late_decay, *weight), weight, gradient);
         }
     }
 }
