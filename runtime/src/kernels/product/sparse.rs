@@ -195,7 +195,12 @@ impl Task<'_> {
         let source = self.right.as_ptr().wrapping_add(first);
         let ask_ahead = move |index: usize| {
             if let Some(&offset) = stretches.get(index) {
-                prefetch_all(source.wrapping_add(offset as usize), len);
+                let start = source.wrapping_add(offset as usize);
+                // With a constant length, the loop unrolls.
+                match len == SPAN {
+                    true => prefetch_all(start, SPAN),
+                    false => prefetch_all(start, DEPTH),
+                }
             }
         };
         if is_finite {
