@@ -44,7 +44,7 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
         let width = WIDTH.min(block.columns.len() - first);
         let c = c.map(|row| row.wrapping_add(first));
         // Each tile asks for a row of the next strip, and for the place of its own sums.
-        left.prefetch_upcoming(panel);
+        let next = left.prefetch_upcoming(panel).unwrap_or(a[0]);
         c.iter().for_each(|&row| prefetch(row));
         // A tile that ends inside a vector goes through `staging`, so as not to touch what follows.
         let ragged = !width.is_multiple_of(V::LANES);
@@ -60,13 +60,13 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
             }
             match width.div_ceil(V::LANES) {
                 4 if WIDTH >= 4 * V::LANES => {
-                    tile::<V, WIDTH, ROWS, 4>(block.is_first, a, &left, b, sums)
+                    tile::<V, WIDTH, ROWS, 4>(block.is_first, a, next, &left, b, sums)
                 }
                 3 if WIDTH >= 3 * V::LANES => {
-                    tile::<V, WIDTH, ROWS, 3>(block.is_first, a, &left, b, sums)
+                    tile::<V, WIDTH, ROWS, 3>(block.is_first, a, next, &left, b, sums)
                 }
-                2 => tile::<V, WIDTH, ROWS, 2>(block.is_first, a, &left, b, sums),
-                _ => tile::<V, WIDTH, ROWS, 1>(block.is_first, a, &left, b, sums),
+                2 => tile::<V, WIDTH, ROWS, 2>(block.is_first, a, next, &left, b, sums),
+                _ => tile::<V, WIDTH, ROWS, 1>(block.is_first, a, next, &left, b, sums),
             }
             if ragged {
                 (0..ROWS).for_each(|row| c[row].copy_from_nonoverlapping(sums[row], width));
@@ -82,6 +82,7 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
 unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: usize>(
     is_first: bool,
     a: [*const f32; ROWS],
+    upcoming: *const f32,
     left: &Left,
     b: &[f32],
     c: [*mut f32; ROWS],
@@ -102,6 +103,7 @@ unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: 
         if let Some(&first) = left.depth.first().filter(|_| left.is_contiguous) {
             // Counting saves a load for each term.
             for (turn, lines) in lines.iter().enumerate() {
+                prefetch(upcoming.wrapping_add(first as usize + turn * UNROLL));
                 for step in 0..UNROLL {
                     let offset = first as usize + turn * UNROLL + step;
                     add_term(&mut sums, a, offset, &lines[step]);
