@@ -119,6 +119,32 @@ pub fn all_processes() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
 }
 
+/// A process in the middle of `exec` shows no environment, so this waits for that to end.
+fn environment_of(pid: Pid) -> Vec<u8> {
+    for _ in 0..500 {
+        match std::fs::read(format!("/proc/{pid}/environ")) {
+            Ok(environment) if environment.is_empty() => {}
+            outcome => return outcome.unwrap_or_default(),
+        }
+        let is_busy = matches!(stat_field(pid, 0).as_deref(), Some("R" | "D"));
+        let field = |index| stat_field(pid, index).map_or(0, |it| it.parse::<u64>().unwrap_or(0));
+        let [memory, start, end] = [20, 47, 48].map(field);
+        // Zombies and kernel threads have no memory, and a process may be started with no variable.
+        if memory == 0 || (start == end && !is_busy) {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Vec::new()
+}
+
+/// A field of `/proc/PID/stat`, counted from the one after the name.
+pub fn stat_field(pid: Pid, index: usize) -> Option<String> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let (_, fields) = stat.rsplit_once(") ")?;
+    fields.split(' ').nth(index).map(String::from)
+}
+
 /// A running job. Dropping it kills whatever is left of it.
 pub struct Running {
     pub child: Child,
@@ -165,7 +191,7 @@ impl Running {
     /// Those whose environment has each `NAME=VALUE` of `variables`, oldest first.
     pub fn processes_with(&self, variables: &[&str]) -> Vec<Pid> {
         let matches = |pid: &Pid| {
-            let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            let environment = environment_of(*pid);
             let has = |variable: &str| {
                 environment
                     .split(|&byte| byte == 0)

@@ -24,6 +24,8 @@ use nix::sys::socket::sockopt::ReuseAddr;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket};
 use nix::unistd::Pid;
 
+use common::stat_field;
+
 /// Prints "up" once the script before it has run, then waits, and lets traps run.
 const UP_AND_WAIT: &str = "echo up; while :; do sleep 600 & wait $!; done";
 
@@ -57,15 +59,6 @@ fn state_of(pid: Pid) -> Option<char> {
 
 fn parent_of(pid: Pid) -> Pid {
     Pid::from_raw(stat_field(pid, 1).unwrap().parse().unwrap())
-}
-
-fn stat_field(pid: Pid, index: usize) -> Option<String> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    stat.rsplit_once(") ")?
-        .1
-        .split(' ')
-        .nth(index)
-        .map(String::from)
 }
 
 /// A port below those that the system and the launcher pick from, which no other test gets.
