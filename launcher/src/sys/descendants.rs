@@ -55,7 +55,12 @@ pub(crate) enum Change {
 }
 
 pub(crate) fn adopt_orphans() -> std::io::Result<()> {
-    Ok(nix::sys::prctl::set_child_subreaper(true)?)
+    nix::sys::prctl::set_child_subreaper(true).map_err(|cause| {
+        std::io::Error::other(format!(
+            "cannot become a child subreaper ({cause}), which cleaning up after a job needs: \
+             if an emulator such as qemu-user runs this, use a native build"
+        ))
+    })
 }
 
 /// The next change in the child `pid`, or in any child. nix's `waitpid` would lose a child
