@@ -140,7 +140,11 @@ fn the_first_command_learns_the_digits() {
 fn fashion_mnist_accuracy(job: &str) -> f64 {
     let layout = "--num-instances 2 --num-replicas 4";
     let data = "--data /usr/share/datasets/fashion-mnist --epochs 3";
-    let result = Sandbox::new().result(&format!("{layout} train --json {data} {job}"));
+    let sandbox = Sandbox::new();
+    let running = sandbox.start(&format!("{layout} train --json {data} {job}"));
+    // On a busy machine, all three epochs would outlast one wait.
+    (1..=3).for_each(|epochs| running.wait_for_output("test accuracy", epochs));
+    let result = running.finish().succeeds().result();
     println!("{job}: {result}");
     result["accuracy"].as_f64().unwrap()
 }
