@@ -63,11 +63,9 @@ fn gather_panel<const WIDTH: usize>(
         {
             // Each column is a cache line of the source, which is used up at once.
             for offsets in columns.as_chunks::<SQUARE>().0 {
-                let stretch = |column: usize| {
-                    let start = rows[0] as usize + offsets[column] as usize;
-                    source[start..][..STRETCH].as_chunks::<SQUARE>().0
-                };
-                let [a, b, c, d] = [stretch(0), stretch(1), stretch(2), stretch(3)];
+                let start = |column: usize| rows[0] as usize + offsets[column] as usize;
+                let (a, b) = (squares(source, start(0)), squares(source, start(1)));
+                let (c, d) = (squares(source, start(2)), squares(source, start(3)));
                 for index in 0..STRETCH / SQUARE {
                     let square = transposed([a[index], b[index], c[index], d[index]]);
                     for (line, row) in lines[index * SQUARE..].iter_mut().zip(&square) {
@@ -84,6 +82,12 @@ fn gather_panel<const WIDTH: usize>(
             }
         }
     }
+}
+
+/// The stretch at `start`, as one side of each of its squares.
+#[inline(always)]
+fn squares(source: &[f32], start: usize) -> &[[f32; SQUARE]] {
+    source[start..][..STRETCH].as_chunks().0
 }
 
 #[inline(always)]
