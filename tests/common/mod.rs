@@ -126,8 +126,9 @@ fn environment_of(pid: Pid) -> Vec<u8> {
             Ok(environment) if environment.is_empty() => {}
             outcome => return outcome.unwrap_or_default(),
         }
-        let is_busy = matches!(stat_field(pid, 0).as_deref(), Some("R" | "D"));
-        let field = |index| stat_field(pid, index).map_or(0, |it| it.parse::<u64>().unwrap_or(0));
+        let Some(stat) = stat_fields(pid) else { break };
+        let is_busy = matches!(stat[0].as_str(), "R" | "D");
+        let field = |index: usize| stat[index].parse::<u64>().unwrap_or(0);
         let [memory, start, end] = [20, 47, 48].map(field);
         // Zombies and kernel threads have no memory, and a process may be started with no variable.
         if memory == 0 || (start == end && !is_busy) {
@@ -138,11 +139,11 @@ fn environment_of(pid: Pid) -> Vec<u8> {
     Vec::new()
 }
 
-/// A field of `/proc/PID/stat`, counted from the one after the name.
-pub fn stat_field(pid: Pid, index: usize) -> Option<String> {
+/// The fields of `/proc/PID/stat` that follow the name.
+pub fn stat_fields(pid: Pid) -> Option<Vec<String>> {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let (_, fields) = stat.rsplit_once(") ")?;
-    fields.split(' ').nth(index).map(String::from)
+    Some(fields.split(' ').map(String::from).collect())
 }
 
 /// A running job. Dropping it kills whatever is left of it.

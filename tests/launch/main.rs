@@ -24,7 +24,7 @@ use nix::sys::socket::sockopt::ReuseAddr;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket};
 use nix::unistd::Pid;
 
-use common::stat_field;
+use common::stat_fields;
 
 /// Prints "up" once the script before it has run, then waits, and lets traps run.
 const UP_AND_WAIT: &str = "echo up; while :; do sleep 600 & wait $!; done";
@@ -54,11 +54,11 @@ fn from_shell(script: &str) -> Command {
 
 /// The kernel's letter for what a process is doing: `T` is stopped.
 fn state_of(pid: Pid) -> Option<char> {
-    stat_field(pid, 0)?.chars().next()
+    stat_fields(pid)?[0].chars().next()
 }
 
 fn parent_of(pid: Pid) -> Pid {
-    Pid::from_raw(stat_field(pid, 1).unwrap().parse().unwrap())
+    Pid::from_raw(stat_fields(pid).unwrap()[1].parse().unwrap())
 }
 
 /// A port below those that the system and the launcher pick from, which no other test gets.
