@@ -42,8 +42,11 @@ impl Element {
     }
 }
 
-/// A number type that samples can be copied into.
-pub trait Sample: Copy + Default {
+/// A number type that samples can be copied into. Other crates cannot implement it.
+pub trait Sample: Copy + Default + Convert {}
+
+/// It is not exported, which seals [`Sample`].
+pub trait Convert: Sized {
     /// Converts as `as` does.
     fn from_float(value: f64) -> Self;
     /// Converts as `as` does.
@@ -54,7 +57,9 @@ pub trait Sample: Copy + Default {
 
 macro_rules! samples {
     ($($type:ty => $as_f32:expr),*) => {$(
-        impl Sample for $type {
+        impl Sample for $type {}
+
+        impl Convert for $type {
             #[inline]
             fn from_float(value: f64) -> Self {
                 value as Self
