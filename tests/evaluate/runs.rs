@@ -66,6 +66,41 @@ fn a_run_remembers_its_columns_and_classes() {
     );
 }
 
+/// This text is never changed: every later release must read it.
+const RUN_INFO_VERSION_1: &str = r#"{
+    "format_version": 1,
+    "model": "mlp",
+    "data": {
+        "task": "classification",
+        "input_shapes": [[2]],
+        "input_channels": [null],
+        "class_names": ["cat", "dog"],
+        "columns": {"features": ["a", "b"], "labels": ["kind"]},
+        "preparation": {
+            "resize": null, "crop": null, "scale": 0.5, "mean": [1.0, 2.0], "std": [4.0],
+            "channels": null
+        }
+    }
+}"#;
+
+#[test]
+fn a_run_folder_of_version_1_is_read_and_a_newer_one_refused() {
+    let workspace = Workspace::new(0);
+    workspace.write("pets.csv", "a,b,kind\n9,0,cat\n0,9,dog\n");
+    workspace
+        .result("train --data pets.csv --label kind --scale 0.5 --mean 1,2 --std 4 --output run");
+    let evaluate = "evaluate --model run --data pets.csv";
+    let expected = scores(workspace.result(evaluate));
+
+    workspace.write("run/run.json", RUN_INFO_VERSION_1);
+    assert_eq!(scores(workspace.result(evaluate)), expected);
+
+    workspace.write("run/run.json", r#"{"format_version": 7}"#);
+    for line in [evaluate, "report run"] {
+        workspace.run(line).fails_once_with("format version 7");
+    }
+}
+
 #[test]
 fn predictions_for_images_carry_their_file_names() {
     let workspace = Workspace::new(0);

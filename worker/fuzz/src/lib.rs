@@ -45,7 +45,7 @@ pub fn read_model(extension: &str, content: &[u8]) {
 
 fn copy_ends(set: &DataSet) {
     let rows = [0, set.len() - 1];
-    let width: usize = set.inputs()[0].shape().iter().product();
+    let width: usize = set.sample_shapes()[0].iter().product();
     // A job refuses a batch that does not fit in memory; that is no part of a reader.
     if width <= 1 << 20 {
         let _ = set.copy_inputs(0, rows, &mut vec![0.0f32; 2 * width]);

@@ -1,7 +1,9 @@
 //! Data sets: finding the files, reading them, and fitting them to a model.
 //!
-//! `source` finds the splits under a path. A reader yields a `RawSplit`, whose arrays are views of
-//! its file. `fit` and `labels` match that to what the model [`Needs`], which gives a [`DataSet`].
+//! [`DataOptions`] says where the data is, and loads a [`DataSet`] that has what a model [`Needs`].
+
+// `source` finds the splits under a path. A reader yields a `RawSplit`, whose arrays are views of
+// its file. `fit` and `labels` match that to the model.
 
 mod array;
 pub(crate) mod bytes;
@@ -27,8 +29,9 @@ pub use labels::Target;
 pub use number::Sample;
 pub use options::{DataOptions, Splits};
 pub use preparation::Channels;
-pub use schema::{InputNeed, Needs, Schema, Task};
-pub use set::{DataSet, Input};
+pub(crate) use schema::Schema;
+pub use schema::{InputNeed, Needs, Task};
+pub use set::DataSet;
 
 /// Names for a message: the first few, and a count of the rest.
 pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {

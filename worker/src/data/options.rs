@@ -9,7 +9,7 @@ use super::holdout::{Holdout, Selection};
 use super::labels::{Known, Labels, names_alike};
 use super::preparation::{Channels, Preparation};
 use super::raw::{RawInput, RawLabels, RawSplit, Request};
-use super::schema::{Needs, Task};
+use super::schema::{Needs, Schema, Task};
 use super::set::{DataSet, Input};
 use super::source::Source;
 use super::table::Decimal;
@@ -182,9 +182,7 @@ impl DataOptions {
                 "--classes has {named} names, and the model {width} classes"
             );
         }
-        let class_names = given
-            .class_names
-            .or(schema.and_then(|schema| schema.class_names.as_deref()));
+        let class_names = given.class_names.or(schema.and_then(Schema::class_names));
         Ok(Known {
             task,
             width: width.or(given.width),

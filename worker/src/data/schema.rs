@@ -26,7 +26,7 @@ pub struct Needs {
     /// The task, where the model or its loss settles it.
     pub task: Option<Task>,
     /// The data that the model was trained on.
-    pub schema: Option<Schema>,
+    pub(crate) schema: Option<Schema>,
     /// Whether the model starts by scaling pixels down.
     pub(crate) scales_input: bool,
 }
@@ -68,12 +68,11 @@ impl InputNeed {
 }
 
 /// The names and preparation of a run's data, kept so that later jobs read new data the same way.
+/// It is stored in `run.json`, under that file's version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Schema {
-    pub(super) version: u32,
+pub(crate) struct Schema {
     pub(super) task: Option<Task>,
     pub(super) input_shapes: Vec<Vec<usize>>,
-    #[serde(default)]
     pub(super) input_channels: Vec<Option<Channels>>,
     pub(super) class_names: Option<Vec<String>>,
     pub(super) columns: Option<Columns>,
@@ -88,11 +87,13 @@ pub struct Columns {
 }
 
 impl Schema {
-    pub(super) const VERSION: u32 = 1;
-
     /// The shape of one sample of each input.
     pub(crate) fn input_shapes(&self) -> &[Vec<usize>] {
         &self.input_shapes
+    }
+
+    pub(crate) fn class_names(&self) -> Option<&[String]> {
+        self.class_names.as_deref()
     }
 
     /// Where an input has its channels, if it is an image.

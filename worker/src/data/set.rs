@@ -21,18 +21,6 @@ pub struct Input {
     pub(super) feed: Feed,
 }
 
-impl Input {
-    /// The model's name for it, or the file's where the model is built to fit the data.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The shape of one sample.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-}
-
 /// Samples that can be copied out in any order. It is never empty.
 #[derive(Clone)]
 pub struct DataSet {
@@ -55,11 +43,11 @@ impl DataSet {
     }
 
     /// The inputs, in the model's order.
-    pub fn inputs(&self) -> &[Input] {
+    pub(crate) fn inputs(&self) -> &[Input] {
         &self.inputs
     }
 
-    /// The shape of one sample of each input.
+    /// The shape of one sample of each input, in the model's order.
     pub fn sample_shapes(&self) -> Vec<Vec<usize>> {
         self.inputs
             .iter()
@@ -114,6 +102,8 @@ impl DataSet {
     }
 
     /// Copies one input of the chosen samples to the start of `out`, and zeroes the rest.
+    /// Only `f32` gets the scale, mean and std; other types get the numbers as they are stored.
+    /// Panics if `out` is too short, or if there is no such input or sample.
     pub fn copy_inputs<T: Sample>(
         &self,
         input: usize,
@@ -132,7 +122,7 @@ impl DataSet {
     }
 
     /// Copies the chosen samples' class indices or values to the start of `out`, and zeroes the
-    /// rest. Panics if the data has no labels.
+    /// rest. Panics if the data has no labels or no such sample, or if `out` is too short.
     pub fn copy_targets<T: Sample>(
         &self,
         rows: impl IntoIterator<Item = usize>,
@@ -148,9 +138,8 @@ impl DataSet {
     }
 
     /// What a run folder should remember of this data.
-    pub fn schema(&self) -> Schema {
+    pub(crate) fn schema(&self) -> Schema {
         Schema {
-            version: Schema::VERSION,
             task: self.task,
             input_shapes: self.sample_shapes(),
             input_channels: self.inputs.iter().map(|input| input.channels).collect(),

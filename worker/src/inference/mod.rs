@@ -57,7 +57,7 @@ impl CommonOptions {
                     "{name} is untrained: for a trained model, give --model its run folder"
                 ));
                 (
-                    model.graph(batch_size(&data), data.inputs()[0].shape(), outputs, 0)?,
+                    model.graph(batch_size(&data), &data.sample_shapes()[0], outputs, 0)?,
                     data,
                 )
             }

@@ -64,7 +64,6 @@ fn read(folder: &Path, console: Console) -> Result<Run> {
     }
     let result = std::fs::read(folder.join(RESULT)).ok();
     let result = result.and_then(|text| serde_json::from_slice::<Finished>(&text).ok());
-    let class_names = serde_json::to_value(&info.data)?["class_names"].take();
     let name = folder.canonicalize().unwrap_or_else(|_| folder.into());
     Ok(Run {
         name: name
@@ -73,7 +72,7 @@ fn read(folder: &Path, console: Console) -> Result<Run> {
             .to_string_lossy()
             .into(),
         model: info.model,
-        class_names: serde_json::from_value(class_names).unwrap_or_default(),
+        class_names: info.data.class_names().unwrap_or_default().into(),
         // A run that is being extended still has the result of its earlier end.
         result: result
             .filter(|result| records.last().is_some_and(|last| last.step == result.steps)),

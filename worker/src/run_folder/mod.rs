@@ -20,6 +20,7 @@ pub const INFO: &str = "run.json";
 pub const RESULT: &str = "result.json";
 pub const REPORT: &str = "report.html";
 
+/// It covers every file of the folder but the checkpoints, which carry their own.
 const FORMAT_VERSION: u32 = 1;
 
 /// `run.json`: what it takes to use the run's weights.
@@ -28,20 +29,14 @@ pub struct RunInfo {
     format_version: u32,
     /// `mlp`, `cnn`, or [`ONNX`] for a model that came from a file.
     pub model: String,
-    /// The shape of one sample of the first input.
-    pub input_shape: Vec<usize>,
-    /// The width of the model's output.
-    pub classes: usize,
     pub data: Schema,
 }
 
 impl RunInfo {
-    pub fn new(model: &str, input_shape: &[usize], classes: usize, data: Schema) -> Self {
+    pub fn new(model: &str, data: Schema) -> Self {
         Self {
             format_version: FORMAT_VERSION,
             model: model.into(),
-            input_shape: input_shape.into(),
-            classes,
             data,
         }
     }

@@ -9,7 +9,6 @@ use crate::data::DataSet;
 
 /// A tensor that has a row for each sample.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Column {
     pub tensor: TensorId,
     pub name: String,

@@ -67,7 +67,7 @@ impl Source {
     ) -> Result<Model> {
         let target = data.target().context("the data has no labels")?;
         let shapes = data.sample_shapes();
-        let info = |model| RunInfo::new(model, &shapes[0], target.width(), data.schema());
+        let info = |model| RunInfo::new(model, data.schema());
         match self {
             Self::BuiltIn(model) => {
                 let name = model.name();

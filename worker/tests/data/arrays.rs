@@ -35,7 +35,7 @@ fn the_digits_are_embedded() {
         (splits.train.len(), splits.test.unwrap().len()),
         (1438, 359)
     );
-    assert_eq!(splits.train.inputs()[0].shape(), [1, 8, 8]);
+    assert_eq!(splits.train.sample_shapes(), [[1, 8, 8]]);
     assert_eq!(splits.train.target(), Some(Target::Classes(10)));
 }
 

@@ -79,8 +79,8 @@ fn mean_and_std_apply_to_each_channel_and_are_remembered() {
         [0, 192, 384].map(|index| samples::<f32>(&set, 0)[index]),
         corner
     );
-    let mut needs = takes("x", &[12, 16, 3]);
-    needs.schema = Some(set.schema());
+    let mut needs = trained_on(&set);
+    needs.inputs = vec![InputNeed::new("x", &[12, 16, 3])];
     assert_eq!(
         samples::<f32>(&options(folder.path(), "").load_test(&needs).unwrap(), 0)[..3],
         corner
@@ -119,8 +119,8 @@ fn clutter_changes_no_class_label_or_count() {
     let set = training_split(folder.path(), "").unwrap();
     assert_eq!(set.class_names().unwrap(), ["cat", "dog"]);
     assert_eq!(
-        (classes(&set), set.inputs()[0].shape()),
-        (vec![0, 1, 1], &[1, 12, 16][..])
+        (classes(&set), set.sample_shapes()),
+        (vec![0, 1, 1], vec![vec![1, 12, 16]])
     );
     assert_eq!(
         (set.file(1), set.fingerprint()),

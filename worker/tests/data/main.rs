@@ -43,7 +43,7 @@ fn training_split(data: impl AsRef<Path>, more: &str) -> anyhow::Result<DataSet>
 }
 
 fn samples<T: Sample>(set: &DataSet, input: usize) -> Vec<T> {
-    let width: usize = set.inputs()[input].shape().iter().product();
+    let width: usize = set.sample_shapes()[input].iter().product();
     let mut values = vec![T::default(); set.len() * width];
     set.copy_inputs(input, 0..set.len(), &mut values).unwrap();
     values

@@ -35,7 +35,9 @@ fn a_table_reads_the_same_however_it_was_saved() {
         format!("Target, by region,\nYear,2024,\n\n{CLEAN}").into(),
         ",größe,b,label\n0,1.5,-2,café\n1,1234.25,4,\"x, y\"\n2,0.125,6,café\n".into(),
     ];
-    let clean = table(CLEAN, "").unwrap();
+    // A model finds its columns by name, so this loads only if the names were read right.
+    let folder = Folder::new();
+    let reordered = options(folder.write("new.csv", "b,label,größe\n1,café,2\n"), "");
     for content in saved {
         let text = String::from_utf8_lossy(&content);
         let set = table(&content, "").unwrap_or_else(|error| panic!("{text}: {error:#}"));
@@ -44,11 +46,9 @@ fn a_table_reads_the_same_however_it_was_saved() {
             [1.5, -2.0, 1234.25, 4.0, 0.125, 6.0],
             "{text}"
         );
-        assert_eq!(
-            (classes(&set), set.schema()),
-            (vec![0, 1, 0], clean.schema()),
-            "{text}"
-        );
+        assert_eq!(classes(&set), [0, 1, 0], "{text}");
+        let new = reordered.load_test(&trained_on(&set)).expect(&text);
+        assert_eq!(samples::<f32>(&new, 0), [2.0, 1.0], "{text}");
         assert_eq!(set.class_names().unwrap(), ["café", "x, y"]);
     }
 }
