@@ -61,6 +61,14 @@ fn rows_keep_their_order_and_bytes_on_any_layout() {
 }
 
 #[test]
+fn a_sample_whose_scores_overflow_gets_no_class() {
+    let workspace = Workspace::new(0);
+    workspace.write("data.csv", "a,b,c\n0,0,0\n3e38,3e38,3e38\n");
+    workspace.result(&format!("{PREDICT} --output out.csv"));
+    assert_eq!(workspace.lines("out.csv")[1..], ["0,0,0.025", "1,,NaN"]);
+}
+
+#[test]
 fn only_the_data_need_be_on_every_host() {
     let workspace = Workspace::new(50);
     workspace

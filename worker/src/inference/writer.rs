@@ -149,6 +149,7 @@ impl<'a> Writer<'a> {
                 (Content::Classes, _) => {
                     let (class, score) = best_class(&Vec::from_iter(floats));
                     match self.data.class_names().and_then(|names| names.get(class)) {
+                        _ if score.is_nan() => write!(self.file, ",,{score}")?,
                         Some(name) => write!(self.file, ",{},{score}", cell(name))?,
                         None => write!(self.file, ",{class},{score}")?,
                     }
