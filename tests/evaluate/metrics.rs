@@ -90,14 +90,19 @@ fn shards_of_unequal_length_take_equal_steps() {
         .fails_once_with("to divide the replicas");
 }
 
-#[test]
-fn regression_gives_mean_squared_and_absolute_error() {
+fn with_doubling_model() -> Workspace {
     let workspace = Workspace::new(0);
     let mut model = Model::new();
     model.add_input("x", DType::F32, &[None, Some(1)]);
     model.add_node("Add", &["x", "x"], &["twice"], Attributes::new());
     model.add_output("twice");
     workspace.write("model.onnx", model.to_bytes().unwrap());
+    workspace
+}
+
+#[test]
+fn regression_gives_mean_squared_and_absolute_error() {
+    let workspace = with_doubling_model();
     workspace.write("data.csv", "a,y\n1,2\n2,7\n3,5\n4,8\n");
     let result = workspace.result(&format!("{} {EVALUATE}", LAYOUTS[2]));
     assert_eq!(
@@ -116,6 +121,19 @@ fn regression_gives_mean_squared_and_absolute_error() {
         workspace.lines("out.csv"),
         ["row,twice", "0,2.0", "1,4.0", "2,6.0", "3,8.0"]
     );
+}
+
+#[test]
+fn one_plain_output_is_a_logit_only_on_request() {
+    let workspace = with_doubling_model();
+    for second in ["cat", "dog"] {
+        workspace.write("data.csv", format!("a,y\n1,cat\n2,{second}\n"));
+        workspace
+            .run(EVALUATE)
+            .fails_once_with("if that is a logit, give --task classification");
+    }
+    let result = workspace.result(&format!("{EVALUATE} --task classification"));
+    assert_eq!(result["confusion_matrix"], json!([[0, 1], [0, 1]]));
 }
 
 #[test]

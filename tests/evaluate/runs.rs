@@ -95,6 +95,11 @@ fn a_run_folder_of_version_1_is_read_and_a_newer_one_refused() {
     workspace.write("run/run.json", RUN_INFO_VERSION_1);
     assert_eq!(scores(workspace.result(evaluate)), expected);
 
+    workspace.write("run/run.json", RUN_INFO_VERSION_1.replace(r#""cat", "#, ""));
+    workspace
+        .run(evaluate)
+        .fails_once_with("run.json has 1 names, and the model 2 classes");
+
     workspace.write("run/run.json", r#"{"format_version": 7}"#);
     for line in [evaluate, "report run"] {
         workspace.run(line).fails_once_with("format version 7");

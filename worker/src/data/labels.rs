@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use unicode_normalization::UnicodeNormalization;
 
 use super::array::Array;
@@ -27,6 +27,11 @@ impl Target {
         match self {
             Self::Classes(width) | Self::Values(width) => width,
         }
+    }
+
+    /// Whether a model with this many outputs can predict it. One logit is enough for two classes.
+    pub(crate) fn fits(self, outputs: usize) -> bool {
+        outputs == self.width() || (outputs, self) == (1, Self::Classes(2))
     }
 
     /// The task that has this target.
@@ -61,6 +66,10 @@ impl RawLabels {
     pub fn resolve(&self, known: Known) -> Result<Labels> {
         let labels = match known.task.unwrap_or_else(|| self.likely_task(known.width)) {
             Task::Regression => self.values(known),
+            Task::Classification if known.width == Some(1) => Err(anyhow!(
+                "they are classes, and the model has one output: if that is a logit, give --task \
+                 classification"
+            )),
             Task::Classification if self.array.width() > 1 => self.one_hot(known),
             Task::Classification => match &self.names {
                 Some(names) => self.named(names, known),

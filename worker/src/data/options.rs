@@ -17,6 +17,9 @@ use super::table::Decimal;
 const SCALED_TWICE: &str = "the pixels are divided by 255, and the model scales them down again: \
                             if it takes 0 to 255, give --scale 1";
 
+const CHANNELS_UNUSED: &str =
+    "--channels has no effect: it is for arrays of images that have a channel axis";
+
 /// The data options that `train`, `evaluate` and `predict` share.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 pub struct DataOptions {
@@ -34,7 +37,8 @@ pub struct DataOptions {
         long,
         value_name = "NAMES",
         value_delimiter = ',',
-        allow_hyphen_values = true
+        allow_hyphen_values = true,
+        value_parser = class_name
     )]
     pub classes: Vec<String>,
     /// Use this fraction of the training data as the test split
@@ -157,6 +161,10 @@ impl DataOptions {
             class_names.is_none() || task == Some(Task::Classification),
             "--classes does not go with regression"
         );
+        ensure!(
+            self.classes.len() != 1,
+            "--classes needs at least two names, with commas between them"
+        );
         let any_number_is_a_class = self.task == Some(Task::Classification);
         Ok(Known {
             task,
@@ -176,13 +184,17 @@ impl DataOptions {
             1
         };
         let width = needs.outputs.map(|outputs| outputs.max(least));
-        if let (Some(named), Some(width)) = (given.width, width) {
+        let (class_names, named_by) = match given.class_names {
+            None => (schema.and_then(Schema::class_names), "the model's run.json"),
+            names => (names, "--classes"),
+        };
+        if let (Some(names), Some(width), Some(Task::Classification)) = (class_names, width, task) {
             ensure!(
-                named == width,
-                "--classes has {named} names, and the model {width} classes"
+                names.len() == width,
+                "{named_by} has {} names, and the model {width} classes",
+                names.len()
             );
         }
-        let class_names = given.class_names.or(schema.and_then(Schema::class_names));
         Ok(Known {
             task,
             width: width.or(given.width),
@@ -240,6 +252,9 @@ impl DataOptions {
             .as_ref()
             .and_then(|labels| labels.class_names.clone());
         warnings.extend(class_names.as_deref().and_then(names_alike));
+        if self.preparation.channels.is_some() && !has_channel_order(&raw.inputs, needs) {
+            warnings.push(CHANNELS_UNUSED.into());
+        }
         let preparation = self.preparation_for(&raw.inputs[0], needs);
         let inputs = fit_inputs(&raw.inputs, needs, &preparation, &mut warnings)
             .with_context(|| format!("cannot use {origin}"))?;
@@ -277,6 +292,17 @@ impl DataOptions {
     }
 }
 
+/// Whether any input is an array of images with channels, or of flat rows that the model takes so.
+fn has_channel_order(raw: &[RawInput], needs: &Needs) -> bool {
+    raw.iter().enumerate().any(|(index, input)| {
+        let RawInput::Array(array, _) = input else {
+            return false;
+        };
+        let model_axes = needs.inputs.get(index).map(|need| need.shape.len());
+        matches!((array.shape().len(), model_axes), (3, _) | (1, Some(3)))
+    })
+}
+
 fn fit_inputs(
     raw: &[RawInput],
     needs: &Needs,
@@ -312,6 +338,14 @@ fn fit_inputs(
         .input(raw)
     };
     raw.iter().enumerate().map(fit).collect()
+}
+
+/// The readers trim labels, so a name with spaces round it would match none.
+fn class_name(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("expected names with one comma between each two"),
+        name => Ok(name.into()),
+    }
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {

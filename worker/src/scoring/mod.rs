@@ -28,6 +28,10 @@ impl<'a> Scorer<'a> {
         communicator: &Communicator,
     ) -> Result<Self> {
         let target = data.target().context("the data has no labels")?;
+        ensure!(
+            target != Target::Classes(1),
+            "the data has one class, and a classifier needs two"
+        );
         let tensor = match target {
             Target::Classes(_) => logits(graph)?,
             Target::Values(_) => first_output(graph)?,
@@ -39,7 +43,7 @@ impl<'a> Scorer<'a> {
             output.name
         );
         ensure!(
-            output.width() == target.width() || (output.width(), target) == (1, Target::Classes(2)),
+            target.fits(output.width()),
             "the model gives {} numbers for each sample, and the labels need {}",
             output.width(),
             target.width()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use poprun_runtime::{Graph, NamedTensors, onnx};
 
 use crate::data::bytes::Bytes;
-use crate::data::{DataSet, Needs, Target};
+use crate::data::{DataSet, Needs};
 use crate::model_file::ModelFile;
 use crate::models::BuiltIn;
 use crate::run_folder::{self, RunInfo};
@@ -95,7 +95,7 @@ impl Source {
                 identity,
             } => {
                 let mut graph = file.graph(batch_size, &shapes)?;
-                if new_head || !fits(output_width(&graph)?, target) {
+                if new_head || !target.fits(output_width(&graph)?) {
                     let batches: Vec<Vec<usize>> =
                         graph.inputs().map(|input| input.shape().into()).collect();
                     let head = file.model.replace_head(&batches, target.width(), seed)?;
@@ -134,11 +134,6 @@ fn output_width(graph: &Graph) -> Result<usize> {
         .iter()
         .skip(1)
         .product())
-}
-
-/// One logit is enough for two classes.
-fn fits(width: usize, target: Target) -> bool {
-    width == target.width() || (width, target) == (1, Target::Classes(2))
 }
 
 fn describe(name: &str, graph: &Graph) -> String {

@@ -125,6 +125,25 @@ fn an_ambiguous_channel_order_is_reported_and_can_be_stated() {
 }
 
 #[test]
+fn a_channel_order_that_cannot_matter_is_warned_of() {
+    let folder = Folder::new();
+    let flat = folder.write("flat.idx", idx(&[1, 75], &[0; 75]));
+    let grey = folder.write("grey.idx", idx(&[1, 5, 5], &[0; 25]));
+    for (data, shape, has_effect) in [
+        (&flat, &[3, 5, 5][..], true),
+        (&flat, &[75], false),
+        (&grey, &[1, 5, 5], false),
+        (&fixture("noise.png"), &[3, 5, 5], false),
+    ] {
+        let set = options(data, "--channels last")
+            .load_unlabelled(&takes("x", shape))
+            .unwrap();
+        let warns = set.warnings().concat().contains("--channels has no effect");
+        assert_eq!(warns, !has_effect, "{data:?} for {shape:?}");
+    }
+}
+
+#[test]
 fn arrays_are_found_by_the_names_of_a_models_inputs() {
     let mut needs =
         Needs::of_inputs(["input_ids", "attention_mask"].map(|name| InputNeed::new(name, &[])));

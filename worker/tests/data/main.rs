@@ -16,12 +16,13 @@ fn fixture(name: &str) -> PathBuf {
         .join(name)
 }
 
+#[derive(Parser)]
+struct Line {
+    #[command(flatten)]
+    options: DataOptions,
+}
+
 fn options(data: impl AsRef<Path>, more: &str) -> DataOptions {
-    #[derive(Parser)]
-    struct Line {
-        #[command(flatten)]
-        options: DataOptions,
-    }
     let words = ["test", "--data", data.as_ref().to_str().unwrap()];
     Line::parse_from(words.into_iter().chain(more.split_whitespace())).options
 }

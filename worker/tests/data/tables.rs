@@ -208,6 +208,17 @@ fn class_names_that_look_alike_are_joined_or_reported() {
 }
 
 #[test]
+fn classes_are_named_by_two_or_more_trimmed_names() {
+    let given = |names| Line::try_parse_from(["test", "--classes", names]);
+    assert_eq!(given("dog, cat ").unwrap().options.classes, ["dog", "cat"]);
+    assert!(given("dog,,cat").is_err());
+    assert_refused(
+        table("a,y\n1,cat\n2,cat\n", "--classes cat"),
+        &["--classes needs at least two"],
+    );
+}
+
+#[test]
 fn one_fraction_among_classes_is_an_error_and_not_a_regression() {
     let content = format!("a,y\n{}1,0.5\n", "1,0\n2,1\n".repeat(20));
     assert_refused(
