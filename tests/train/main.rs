@@ -13,6 +13,7 @@ mod fine_tune;
 mod harness;
 mod hosts;
 mod own_loop;
+mod plan;
 mod preemption;
 mod pytorch;
 mod report;

@@ -14,6 +14,7 @@ pub(crate) mod formats;
 mod holdout;
 mod image;
 mod labels;
+mod load;
 mod number;
 mod options;
 mod preparation;
@@ -26,8 +27,9 @@ mod table;
 use std::path::Path;
 
 pub use labels::Target;
+pub use load::Splits;
 pub use number::Sample;
-pub use options::{DataOptions, Splits};
+pub use options::DataOptions;
 pub use preparation::Channels;
 pub(crate) use schema::Schema;
 pub use schema::{InputNeed, Needs, Task};
