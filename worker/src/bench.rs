@@ -49,7 +49,7 @@ struct Measurement {
     transport: &'static str,
 }
 
-pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
+pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let Collective::AllReduce = options.collective;
     let (communicator, console) = (&instance.communicator, instance.console);
     let instances = communicator.size();

@@ -20,7 +20,7 @@ pub struct Instance {
 
 impl Instance {
     /// Joins the job and does `work`. An error is printed once, however many instances meet it.
-    pub fn serve(json: bool, work: impl FnOnce(&mut Self) -> Result<()>) -> ExitCode {
+    pub fn serve(json: bool, work: impl FnOnce(&Self) -> Result<()>) -> ExitCode {
         let communicator = match popdist::init() {
             Ok(communicator) => communicator,
             // The launcher is about to say what failed.
@@ -34,7 +34,7 @@ impl Instance {
         };
         let console = Console::new(communicator.index() == 0, json);
         let outcome = cpu_share().and_then(|(threads, isa)| {
-            work(&mut Self {
+            work(&Self {
                 communicator: communicator.clone(),
                 threads,
                 isa,

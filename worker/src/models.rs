@@ -1,6 +1,8 @@
 //! The built-in models. Their variables have the names, layouts and initial distribution of the
 //! same layers in a PyTorch `nn.Sequential`, which can load them.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use ndarray::ArrayD;
 use poprun_runtime::{Builder, DType, Graph, TensorId};
@@ -12,10 +14,11 @@ pub enum BuiltIn {
 }
 
 impl BuiltIn {
-    pub fn named(name: &str) -> Option<Self> {
+    /// The model that `--model` names, unless that is a path.
+    pub fn named(name: &Path) -> Option<Self> {
         [Self::Mlp, Self::Cnn]
             .into_iter()
-            .find(|model| model.name() == name)
+            .find(|model| model.name() == name.as_os_str())
     }
 
     pub fn name(self) -> &'static str {
@@ -76,13 +79,13 @@ fn cnn(layers: &mut Layers, mut x: TensorId, outputs: usize) -> Result<TensorId>
 }
 
 /// Adds layers with fresh variables, `NAME.weight` and `NAME.bias`.
-pub struct Layers<'a> {
-    pub builder: &'a mut Builder,
-    pub seed: u64,
+struct Layers<'a> {
+    builder: &'a mut Builder,
+    seed: u64,
 }
 
 impl Layers<'_> {
-    pub fn linear(&mut self, name: &str, x: TensorId, outputs: usize) -> Result<TensorId> {
+    fn linear(&mut self, name: &str, x: TensorId, outputs: usize) -> Result<TensorId> {
         let [weight, bias] = self.variables(name, &[outputs, self.shape(x)?[1]])?;
         Ok(self.builder.linear(x, weight, bias)?)
     }

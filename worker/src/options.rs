@@ -18,22 +18,28 @@ pub fn positive_count(text: &str) -> Result<usize, String> {
     }
 }
 
-/// Parses a finite number above 0.
+/// Parses a number that is neither NaN nor infinite.
+pub fn finite_number(text: &str) -> Result<f32, String> {
+    match text.trim().parse::<f32>() {
+        Ok(number) if number.is_finite() => Ok(number),
+        _ => Err("expected a number".into()),
+    }
+}
+
+/// Parses a finite number above 0, whose reciprocal is finite too.
 pub fn positive_number(text: &str) -> Result<f32, String> {
-    let number = text
-        .parse()
-        .ok()
-        .filter(|&number: &f32| number > 0.0 && number.is_finite());
-    number.ok_or("expected a number above 0".into())
+    match finite_number(text) {
+        Ok(number) if number >= f32::MIN_POSITIVE => Ok(number),
+        _ => Err("expected a number above 0".into()),
+    }
 }
 
 /// Parses a finite number of at least 0.
 pub fn non_negative_number(text: &str) -> Result<f32, String> {
-    let number = text
-        .parse()
-        .ok()
-        .filter(|&number: &f32| number >= 0.0 && number.is_finite());
-    number.ok_or("expected a number of at least 0".into())
+    match finite_number(text) {
+        Ok(number) if number >= 0.0 => Ok(number),
+        _ => Err("expected a number of at least 0".into()),
+    }
 }
 
 /// The word that chooses `value` on the command line.

@@ -188,12 +188,13 @@ impl Catalog {
         self.into_source(splits)
     }
 
-    pub fn require_source(self, request: Request) -> Result<Source> {
+    /// The splits, or else the whole catalog as one, whose reading will say what is missing.
+    pub fn source_or_whole(self, request: Request) -> Source {
         let mut splits = self.splits(request);
         if splits.is_empty() {
             splits.push(Split::Whole);
         }
-        self.into_source(splits).context("there is always a split")
+        self.into_source(splits).expect("there is a split")
     }
 
     fn splits(&self, request: Request) -> Vec<Split> {
@@ -297,6 +298,7 @@ impl Catalog {
         entries.min_by_key(|entry| (entry.name != name, entry.name.len()))
     }
 
+    /// `name` is the array's, and `kind` the word for it in the name of an IDX file.
     fn missing(&self, split: Split, name: &str, kind: &str) -> String {
         let is_idx = self
             .entries

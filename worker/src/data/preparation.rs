@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::options::{finite_number, positive_number};
+
 /// The longest side that an image may be resized or cropped to.
 const SIDE_MAX: usize = 8192;
 
@@ -56,7 +58,7 @@ pub enum Size {
 }
 
 impl Size {
-    pub fn sides(self) -> [usize; 2] {
+    fn sides(self) -> [usize; 2] {
         match self {
             Self::Side(side) => [side; 2],
             Self::Exact(sides) => sides,
@@ -108,13 +110,13 @@ pub struct Preparation {
     #[arg(long, value_name = "N|HxW")]
     pub crop: Option<Size>,
     /// Multiply the inputs by this [default: 1/255 for uint8 and image files, else 1]
-    #[arg(long, value_name = "FACTOR", value_parser = positive)]
+    #[arg(long, value_name = "FACTOR", value_parser = positive_number)]
     pub scale: Option<f32>,
     /// Subtract this after scaling: one number, or one for each channel or column
-    #[arg(long, value_delimiter = ',', allow_hyphen_values = true, value_parser = finite)]
+    #[arg(long, value_delimiter = ',', allow_hyphen_values = true, value_parser = finite_number)]
     pub mean: Vec<f32>,
     /// Then divide by this: one number, or one for each channel or column
-    #[arg(long, value_delimiter = ',', value_parser = positive)]
+    #[arg(long, value_delimiter = ',', value_parser = positive_number)]
     pub std: Vec<f32>,
     /// Where the data's arrays have their channels [default: judged from their shape]
     #[arg(long, value_enum)]
@@ -122,6 +124,11 @@ pub struct Preparation {
 }
 
 impl Preparation {
+    /// The height and width that images end with, if an option sets them.
+    pub fn size(&self) -> Option<[usize; 2]> {
+        self.crop.or(self.resize).map(Size::sides)
+    }
+
     /// These options, with the gaps filled from those that a model was trained with.
     pub fn or(&self, remembered: &Self) -> Self {
         let either = |own: &[f32], other: &[f32]| if own.is_empty() { other } else { own }.to_vec();
@@ -134,20 +141,4 @@ impl Preparation {
             channels: self.channels,
         }
     }
-}
-
-fn finite(text: &str) -> Result<f32, String> {
-    let number = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|number: &f32| number.is_finite());
-    number.ok_or_else(|| "expected a number".into())
-}
-
-fn positive(text: &str) -> Result<f32, String> {
-    let number = finite(text)
-        .ok()
-        .filter(|&number| number >= f32::MIN_POSITIVE);
-    number.ok_or_else(|| "expected a number above 0".into())
 }

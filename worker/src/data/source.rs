@@ -66,8 +66,8 @@ fn open_file(path: &Path, request: Request) -> Result<Source> {
     let owned = path.to_owned();
     Ok(
         match Bytes::read_file(path, |file| Format::of(path, file))? {
-            Format::Npz => Catalog::npz(path)?.require_source(request)?,
-            Format::Safetensors => Catalog::safetensors(path)?.require_source(request)?,
+            Format::Npz => Catalog::npz(path)?.source_or_whole(request),
+            Format::Safetensors => Catalog::safetensors(path)?.source_or_whole(request),
             Format::Npy | Format::Idx => Catalog::lone_file(path),
             Format::Cifar => Source::whole(move |request| {
                 cifar::read(&owned, std::slice::from_ref(&owned), request)

@@ -94,7 +94,7 @@ impl Plan {
     }
 }
 
-pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
+pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let (communicator, console) = (&instance.communicator, instance.console);
     let (topology, batch_size) = (communicator.topology(), options.common.batch_size);
     let Loaded { graph, data } = options.common.load(instance, DataOptions::load_test)?;

@@ -7,7 +7,7 @@ mod writer;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use poprun_runtime::Graph;
 
 use crate::data::{DataOptions, DataSet, Needs};
@@ -41,7 +41,7 @@ impl CommonOptions {
         let replicas = instance.communicator.topology().num_total_replicas();
         // Results do not depend on the batch size, so a batch that the data cannot fill is cut.
         let batch_size = |data: &DataSet| self.batch_size.min(data.len().div_ceil(replicas));
-        let (graph, data) = match self.model.to_str().and_then(BuiltIn::named) {
+        let (graph, data) = match BuiltIn::named(&self.model) {
             Some(model) => {
                 let name = model.name();
                 let train = self.data.load_splits(&Needs::default())?.train;
@@ -84,10 +84,8 @@ fn check_same_data(data: &DataSet, instance: &Instance) -> Result<()> {
     let all = instance
         .communicator
         .all_gather_values(&(data.len(), fingerprint))?;
-    let other = all.iter().position(|theirs| *theirs != all[0]).unwrap_or(0);
-    ensure!(
-        other == 0,
-        "instance {other} reads other data than instance 0: give every host the same files"
-    );
+    if let Some(other) = all.iter().position(|theirs| *theirs != all[0]) {
+        bail!("instance {other} reads other data than instance 0: give every host the same files");
+    }
     Ok(())
 }

@@ -40,17 +40,12 @@ fn output_path(text: &str) -> Result<PathBuf, &'static str> {
 impl Options {
     pub fn validate(&self) -> Result<(), String> {
         let real = |path: &Path| path.canonicalize().ok();
-        match real(&self.output) {
-            Some(output)
-                if self.common.data.data.as_deref().and_then(real).as_ref() == Some(&output) =>
-            {
-                Err(format!(
-                    "--output {} would overwrite the data",
-                    self.output.display()
-                ))
-            }
-            _ => Ok(()),
+        let data = self.common.data.data.as_deref().and_then(real);
+        if data.is_some() && data == real(&self.output) {
+            let output = self.output.display();
+            return Err(format!("--output {output} would overwrite the data"));
         }
+        Ok(())
     }
 
     /// What the file holds, and the tensors that it is made from.
@@ -77,7 +72,7 @@ impl Options {
     }
 }
 
-pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
+pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let (communicator, console) = (&instance.communicator, instance.console);
     let topology = communicator.topology();
     let Loaded { graph, data } = options

@@ -34,7 +34,9 @@ impl Tally {
             return self.note_non_finite(Some(row));
         }
         // Of equal logits the lower class comes first, as it does for `best`.
-        let is_ahead = |&(class, &logit): &(usize, &f32)| (logit, label) > (logits[label], class);
+        let is_ahead = |&(class, &logit): &(usize, &f32)| {
+            logit > logits[label] || (logit == logits[label] && class < label)
+        };
         let ahead = logits.iter().enumerate().filter(is_ahead).count();
         self.samples += 1;
         self.among_top_five += u64::from(ahead < 5);

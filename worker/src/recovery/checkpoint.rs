@@ -118,9 +118,10 @@ pub fn parse(bytes: &[u8]) -> Result<(Manifest, Checkpoint)> {
     Ok((manifest, checkpoint))
 }
 
-pub fn first_difference<'a>(
-    left: &'a BTreeMap<String, u32>,
-    right: &'a BTreeMap<String, u32>,
+/// The first name that only one side has, or that has two values.
+pub fn first_difference<'a, V: PartialEq>(
+    left: &'a BTreeMap<String, V>,
+    right: &'a BTreeMap<String, V>,
 ) -> Option<&'a String> {
     left.keys()
         .chain(right.keys())

@@ -21,7 +21,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use nix::sys::signal::Signal;
 use popdist::{Communicator, Reduction};
 
@@ -253,15 +253,11 @@ fn agree_on_start(communicator: &Communicator, options: &RecoveryOptions) -> Res
         .take(16)
         .collect::<String>();
     let (token, first) = communicator.broadcast_value(Some(&(token, mine.clone())), 0)?;
-    let name = first
-        .keys()
-        .chain(mine.keys())
-        .find(|&name| first.get(name) != mine.get(name));
-    ensure!(
-        name.is_none(),
-        "instance {} does not have the {} of instance 0: every host needs the same options and files",
-        communicator.index(),
-        name.map_or("", String::as_str)
-    );
+    if let Some(name) = checkpoint::first_difference(&first, &mine) {
+        bail!(
+            "instance {} does not have the {name} of instance 0: every host needs the same options and files",
+            communicator.index()
+        );
+    }
     Ok(token)
 }

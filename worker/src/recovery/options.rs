@@ -58,7 +58,8 @@ impl RecoveryOptions {
         self
     }
 
-    /// Names the run's other files. Companions go wherever a checkpoint is sent.
+    /// Names the run's other files, which [`Existing`] covers too. Companions go wherever a
+    /// checkpoint is sent, and products are made again from it.
     pub(crate) fn files(
         mut self,
         companions: &'static [&'static str],

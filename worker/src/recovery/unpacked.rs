@@ -1,4 +1,4 @@
-//! Keeps unpacked data for a job's restarts, of whose time unpacking would take the most.
+//! Keeps unpacked data for a job's restarts, which would spend most of their time unpacking it.
 
 use std::io::Write;
 use std::ops::RangeInclusive;

@@ -36,6 +36,7 @@ pub fn append_record(out: &mut Vec<u8>, record: &Record) {
     let scalars = scalars
         .iter()
         .filter_map(|&(tag, value)| Some((tag, value? as f32)));
+    // A value has two keys, the tag and its length, and an f32. Its own key and length add two.
     let value_bytes = |tag: &str| tag.len() as u64 + 7;
     append_frame(out, |out| {
         out.push(EVENT_WALL_TIME);

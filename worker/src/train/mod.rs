@@ -46,9 +46,9 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let mut trainer = prepare(options, instance, &model, &data)?;
     let saving = options.recovery(&model.identity, &data);
     let (mut recovery, checkpoint) = Recovery::open(&instance.communicator, saving)?;
-    checkpoint
-        .map(|checkpoint| resume(&mut trainer, checkpoint))
-        .transpose()?;
+    if let Some(checkpoint) = checkpoint {
+        resume(&mut trainer, checkpoint)?;
+    }
     if let Some(folder) = recovery.output() {
         model.info.publish(folder)?;
     }

@@ -33,7 +33,7 @@ pub struct Model {
 
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
-        if let Some(model) = path.to_str().and_then(BuiltIn::named) {
+        if let Some(model) = BuiltIn::named(path) {
             return Ok(Self::BuiltIn(model));
         }
         let file = Box::new(ModelFile::open(path)?);

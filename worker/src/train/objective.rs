@@ -132,7 +132,7 @@ impl ObjectiveOptions {
             })
     }
 
-    /// The equations and constants are PyTorch's.
+    /// The equations and constants are PyTorch's, and PopART's for LAMB.
     fn optimizer(&self) -> Optimizer {
         let adam = Adam::new(self.learning_rate)
             .epsilon(1e-8)
@@ -154,9 +154,11 @@ impl ObjectiveOptions {
             },
             (None, Precision::F32) => LossScaling::Off,
         };
-        self.clip_norm
-            .into_iter()
-            .fold(optimizer.loss_scaling(scaling), Optimizer::clip_norm)
+        let optimizer = optimizer.loss_scaling(scaling);
+        match self.clip_norm {
+            Some(norm) => optimizer.clip_norm(norm),
+            None => optimizer,
+        }
     }
 }
 

@@ -107,7 +107,7 @@ impl Options {
             .output
             .as_ref()
             .and_then(|path| path.canonicalize().ok());
-        let is_built_in = self.model.to_str().and_then(BuiltIn::named).is_some();
+        let is_built_in = BuiltIn::named(&self.model).is_some();
         if let (Some(output), Ok(model), false) = (output, self.model.canonicalize(), is_built_in) {
             anyhow::ensure!(
                 model != output && model != output.join(run_folder::ONNX),

@@ -9,7 +9,7 @@ use super::feed::{Feed, Reader, Scaling};
 use super::image::Transform;
 use super::labels::is_whole;
 use super::number::Element;
-use super::preparation::{Channels, Preparation, Size};
+use super::preparation::{Channels, Preparation};
 use super::raw::RawInput;
 use super::schema::InputNeed;
 use super::set::Input;
@@ -32,18 +32,13 @@ struct Fitted {
 
 impl Fit<'_> {
     pub fn input(&mut self, raw: &RawInput) -> Result<Input> {
-        let (fitted, bytes) = match raw {
+        let (fitted, holds_bytes) = match raw {
             RawInput::Array(array, order) => {
                 (self.array(array, *order)?, array.element() == Element::U8)
             }
             RawInput::Files(files) => {
-                let size = self
-                    .preparation
-                    .crop
-                    .or(self.preparation.resize)
-                    .map(Size::sides);
                 let (transform, shape) = self.transform(
-                    size.or(self.model_size()),
+                    self.preparation.size().or(self.model_size()),
                     || files.common_size(),
                     || files.channels(),
                 )?;
@@ -60,7 +55,7 @@ impl Fit<'_> {
         } = fitted;
         let feed = Feed {
             reader,
-            scaling: Scaling::new(self.preparation, bytes, &shape, channels)?,
+            scaling: Scaling::new(self.preparation, holds_bytes, &shape, channels)?,
         };
         let name = self.need.map_or("x", |need| &need.name).into();
         Ok(Input {
@@ -79,11 +74,7 @@ impl Fit<'_> {
                 .is_none_or(|given| Some(given) == stated),
             "--channels does not apply: this format has its own order"
         );
-        let size = self
-            .preparation
-            .crop
-            .or(self.preparation.resize)
-            .map(Size::sides);
+        let size = self.preparation.size();
         let Some(need) = self.need else {
             return match size {
                 Some(_) => self.images(array, stated, size),

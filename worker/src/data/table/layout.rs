@@ -56,7 +56,7 @@ fn declared_separator(text: &str) -> Option<Records<'_>> {
         .filter(|letter| !letter.is_alphanumeric() && *letter != '"')?;
     // The end of the line is left in, and counts as row 1.
     key.eq_ignore_ascii_case("sep")
-        .then(|| Records::new(&text[line.len()..], separator, 0))
+        .then(|| Records::new(&text[line.len()..], separator))
 }
 
 /// The separator that yields the most numbers, or else the most cells.
@@ -78,7 +78,7 @@ fn likely_separator(text: &str) -> Records<'_> {
             if numbers == 0 { mean(cells) } else { 0 },
         )
     };
-    let candidates = SEPARATORS.map(|separator| Records::new(text, separator, 0));
+    let candidates = SEPARATORS.map(|separator| Records::new(text, separator));
     candidates
         .into_iter()
         .max_by_key(score)

@@ -69,11 +69,11 @@ pub struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    pub fn new(text: &'a str, separator: char, rows_before: usize) -> Self {
+    pub fn new(text: &'a str, separator: char) -> Self {
         Self {
             rest: text,
             separator,
-            row: rows_before,
+            row: 0,
         }
     }
 
