@@ -67,6 +67,8 @@ pub(super) struct Placement {
     pub local_index: Option<usize>,
     pub local_instances: Option<usize>,
     pub generation: u32,
+    /// The variables that the indices and counts were read from.
+    pub sources: Vec<&'static str>,
     /// The host of instance 0.
     pub first_host: Option<String>,
     /// Text that all instances of this job share, and no other running job.
@@ -105,13 +107,14 @@ impl Placement {
         })
     }
 
-    fn ranks(variables: Variables, names: [&str; 4]) -> Result<Self> {
+    fn ranks(variables: Variables, names: [&'static str; 4]) -> Result<Self> {
         let [index, instances, local_index, local_instances] = names;
         Ok(Self {
             index: variables.required(index)?,
             instances: variables.required(instances)?,
             local_index: variables.parsed(local_index)?,
             local_instances: variables.parsed(local_instances)?,
+            sources: names.into(),
             ..Self::default()
         })
     }

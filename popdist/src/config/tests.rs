@@ -106,6 +106,26 @@ fn a_bad_value_is_named() {
 }
 
 #[test]
+fn an_impossible_layout_quotes_its_variables() {
+    for assignments in [
+        "RANK=5 WORLD_SIZE=2",
+        "RANK=0 WORLD_SIZE=2 LOCAL_RANK=3 LOCAL_WORLD_SIZE=2",
+        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=3 POPDIST_NUM_TOTAL_REPLICAS=2",
+        "POPDIST_NUM_IPUS_PER_REPLICA=0",
+    ] {
+        let error = with(assignments, Config::read).unwrap_err().to_string();
+        let quoted = format!(" ({})", assignments.replace(' ', ", "));
+        assert!(error.ends_with(&quoted), "{error}");
+    }
+}
+
+#[test]
+fn a_list_of_loopback_addresses_is_local_with_spaces_too() {
+    assert!(is_local("127.0.0.1:4000, [::1]:4000"));
+    assert!(!is_local("127.0.0.1:4000, node:4000"));
+}
+
+#[test]
 fn a_subnet_holds_its_addresses_only() {
     let subnet: Subnet = "10.1.2.0/23".parse().unwrap();
     for (address, inside) in [("10.1.3.255", true), ("10.1.4.0", false), ("::1", false)] {

@@ -101,6 +101,7 @@ impl Config {
 
     /// The variables from which [`from_env`](Self::from_env) reads these settings back.
     /// What is not set is blank, so that nothing is inherited from an enclosing job.
+    #[doc(hidden)]
     pub fn variables(&self) -> Vec<(&'static str, String)> {
         let topology = &self.topology;
         let numbers = [
@@ -138,11 +139,27 @@ impl Config {
     }
 }
 
+/// An error quotes the variables, which the user may not know to be set.
 fn topology(variables: Variables, placement: &Placement) -> Result<Topology> {
+    let names = placement.sources.iter();
+    let assignments: Vec<_> = names
+        .chain(&[NUM_TOTAL_REPLICAS, NUM_IPUS_PER_REPLICA])
+        .filter_map(|name| Some(format!("{name}={}", variables.text(name)?)))
+        .collect();
+    let replicas = variables.parsed(NUM_TOTAL_REPLICAS)?;
+    let ipus = variables.parsed(NUM_IPUS_PER_REPLICA)?;
     let instances = placement.instances;
-    let replicas = variables.parsed(NUM_TOTAL_REPLICAS)?.unwrap_or(instances);
-    let topology = Topology::new(instances, replicas, placement.index)?
-        .with_ipus_per_replica(variables.parsed(NUM_IPUS_PER_REPLICA)?.unwrap_or(1))?;
+    Topology::new(instances, replicas.unwrap_or(instances), placement.index)
+        .and_then(|topology| topology.with_ipus_per_replica(ipus.unwrap_or(1)))
+        .and_then(|topology| on_its_host(topology, variables, placement))
+        .map_err(|problem| Error::Config(format!("{problem} ({})", assignments.join(", "))))
+}
+
+fn on_its_host(
+    topology: Topology,
+    variables: Variables,
+    placement: &Placement,
+) -> Result<Topology> {
     if let Some(count) = placement.local_instances {
         let index = placement.local_index;
         return topology.with_host(index.unwrap_or(placement.index % count.max(1)), count);
@@ -161,7 +178,7 @@ fn topology(variables: Variables, placement: &Placement) -> Result<Topology> {
 
 /// Whether only this host can reach `rendezvous`.
 pub(crate) fn is_local(rendezvous: &str) -> bool {
-    rendezvous.split(',').all(|address| {
+    rendezvous.split(',').map(str::trim).all(|address| {
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
         address.starts_with('@') || is_loopback(host)
     })

@@ -23,8 +23,8 @@ use crate::{
     config::random_bytes,
     coordinator::job_key,
     link::{Link, Mapping, ShmLink, TcpLink},
-    local_addresses, lock,
-    net::{self, Address, Listener, Socket, sleep_while_running},
+    lock,
+    net::{self, Address, Listener, Socket, local_addresses, sleep_while_running},
     protocol::{
         handshake::Key,
         message::{Answer, Endpoint, Hello, Peer, Roster},
@@ -170,7 +170,7 @@ impl Mesh {
         let mesh = self.clone();
         tokio::spawn(async move {
             // A stopped peer is the coordinator's to name, so it gets a head start.
-            let patience = mesh.config.timeout + Duration::from_secs(2);
+            let patience = mesh.config.timeout.saturating_add(Duration::from_secs(2));
             let outcome = tokio::select! {
                 outcome = mesh.connect(lane, peer) => outcome,
                 () = sleep_while_running(patience) => Err(io::ErrorKind::TimedOut.into()),

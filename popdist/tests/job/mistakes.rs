@@ -139,6 +139,15 @@ fn the_timeout_names_the_absentee_and_not_a_neighbour() {
 }
 
 #[test]
+fn timeouts_may_be_endless() {
+    let mut configs = configs(2, 2, Transport::Auto);
+    for config in &mut configs {
+        (config.timeout, config.collective_timeout) = (Duration::MAX, Duration::MAX);
+    }
+    run(configs, |communicator| sum(communicator, 4).unwrap());
+}
+
+#[test]
 fn instances_with_different_settings_do_not_start() {
     let mut configs = configs(2, 2, Transport::Auto);
     configs[1].topology = popdist::Topology::new(2, 6, 1).unwrap();
