@@ -74,6 +74,7 @@ pub enum FailureKind {
 
 impl Failure {
     /// Describes a failure that is blamed on `instance`.
+    #[doc(hidden)]
     pub fn new(kind: FailureKind, instance: usize, message: impl Into<String>) -> Self {
         Self {
             kind,

@@ -39,6 +39,7 @@ compile_error!("popdist runs on little-endian Linux");
 
 mod communicator;
 mod config;
+#[doc(hidden)]
 pub mod coordinator;
 mod copy;
 mod element;
@@ -63,7 +64,6 @@ pub use element::{Element, Reduction};
 pub use error::{Error, Failure, FailureKind, Result};
 pub use group::{ReplicaGroup, ReplicaSet};
 pub use half::{bf16, f16};
-pub use net::local_addresses;
 pub use topology::Topology;
 
 /// Joins the job that the environment describes, and returns once all its instances have.

@@ -13,7 +13,10 @@ use std::{
     time::Duration,
 };
 
-use crate::{Error, Result, lock, session::Status, session::TICK};
+use crate::{
+    Error, Result, lock,
+    session::{Status, TICK},
+};
 
 /// How long a lane's thread stays for more work.
 const LINGER: Duration = Duration::from_secs(2);
@@ -128,15 +131,6 @@ impl<T> Handle<T> {
 
     pub(super) fn failed(error: Error) -> Self {
         Self::new(Some(Ok(Err(error))))
-    }
-
-    /// Waits for up to `timeout`, and returns whether the work has finished.
-    pub fn finishes_within(&self, timeout: Duration) -> bool {
-        let waited = self
-            .0
-            .filled
-            .wait_timeout_while(lock(&self.0.slot), timeout, |slot| slot.0.is_none());
-        waited.unwrap_or_else(PoisonError::into_inner).0.0.is_some()
     }
 
     /// Blocks until the work has finished. If it panicked, so does this.

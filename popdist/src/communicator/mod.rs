@@ -90,11 +90,6 @@ impl Communicator {
         self.lane.members.len()
     }
 
-    /// How often the job has restarted.
-    pub fn generation(&self) -> u32 {
-        self.session().config.generation
-    }
-
     /// What carries the members' data: `none`, `tcp`, `shm` or `shm+tcp`.
     pub fn transport_name(&self) -> &'static str {
         if self.size() == 1 {

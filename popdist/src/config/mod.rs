@@ -36,6 +36,7 @@ pub struct Config {
     /// The network to use between hosts.
     pub host_subnet: Option<Subnet>,
     /// Whether a launcher holds the coordinator. If not, instance 0 does.
+    #[doc(hidden)]
     pub launched: bool,
     /// Asked about ten times a second by a thread that waits for other instances. If it returns
     /// true, the call ends with [`Error::Interrupted`] and the job fails.
@@ -97,7 +98,7 @@ impl fmt::Display for Transport {
 }
 
 /// A job's secret. It never crosses a connection of this crate, and `Debug` hides it.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Secret(String);
 
 impl Secret {

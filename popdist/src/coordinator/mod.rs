@@ -1,4 +1,4 @@
-//! The meeting point of a job, for launchers to embed.
+//! The meeting point of a job. It is public for the launcher, and not part of the stable API.
 //!
 //! The coordinator admits instances, tells them where their peers are, hears their heartbeats,
 //! and tells all of them which failure came first. No payload passes through it. Without a
@@ -19,7 +19,6 @@
 //! // A launcher would start a process with `config.variables()`.
 //! std::thread::spawn(move || Communicator::connect(config));
 //! assert_eq!(coordinator.next_event().await, Event::Joined { instance: 0 });
-//! assert_eq!(coordinator.next_event().await, Event::Left { instance: 0 });
 //! # Ok(())
 //! # }
 //! ```
@@ -51,11 +50,6 @@ use crate::{
 pub enum Event {
     /// An instance has reached the rendezvous.
     Joined {
-        /// Its index.
-        instance: usize,
-    },
-    /// An instance's control link has closed. That alone is no failure.
-    Left {
         /// Its index.
         instance: usize,
     },

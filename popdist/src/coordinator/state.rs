@@ -131,9 +131,7 @@ impl State {
     pub fn closed(&mut self, instance: usize) {
         let seat = &mut self.seats[instance];
         seat.waits.clear();
-        let phase = std::mem::take(&mut seat.phase);
-        self.outputs.push(Output::Event(Event::Left { instance }));
-        match phase {
+        match std::mem::take(&mut seat.phase) {
             Phase::AtRendezvous(_) => {
                 let message = format!("instance {instance} died in the rendezvous");
                 self.fail(Failure::new(FailureKind::Died, instance, message));

@@ -7,5 +7,4 @@ mod permutation;
 mod training;
 
 pub use evaluation::{DropRemainder, evaluation_shard};
-pub use permutation::Permutation;
 pub use training::{Batching, TrainingOrder};

@@ -7,15 +7,8 @@ const ROUNDS: usize = 12;
 ///
 /// It is a Feistel network over the next power of four, applied again until the result is in
 /// range. So any position can be looked up directly, in constant memory.
-///
-/// ```
-/// let order = popdist::shard::Permutation::new(5, 42, 0);
-/// let mut samples: Vec<usize> = (0..5).map(|position| order.get(position)).collect();
-/// samples.sort();
-/// assert_eq!(samples, [0, 1, 2, 3, 4]);
-/// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Permutation {
+pub(super) struct Permutation {
     len: u64,
     half_bits: u32,
     keys: [u64; ROUNDS],
@@ -83,6 +76,12 @@ mod tests {
             samples.sort_unstable();
             assert!(samples.into_iter().eq(0..len));
         }
+    }
+
+    /// A checkpoint holds only a step, so a run resumes rightly only if the order never changes.
+    #[test]
+    fn the_order_is_fixed() {
+        assert_eq!(order(10, 42, 3), [5, 7, 6, 1, 0, 2, 4, 9, 8, 3]);
     }
 
     #[test]

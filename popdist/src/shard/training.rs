@@ -1,6 +1,6 @@
 //! The samples of each training step.
 
-use super::Permutation;
+use super::permutation::Permutation;
 use crate::{Error, Result};
 
 /// The shape of a global batch: `accumulation` × `replicas` micro-batches, in that order.
@@ -18,8 +18,9 @@ pub struct Batching {
 
 /// The order of training data, which depends on replicas and never on instances.
 ///
-/// Each epoch is one [`Permutation`], and each step takes the next global batch from it. Steps
-/// count from the start of the run, so that one integer is enough to resume.
+/// Each epoch is one shuffle, a function of the seed and the epoch, and each step takes the next
+/// global batch from it. Steps count from the start of the run, so that one integer is enough to
+/// resume.
 ///
 /// ```
 /// use popdist::shard::{Batching, TrainingOrder};
