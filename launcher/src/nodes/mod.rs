@@ -37,7 +37,9 @@ struct Application {
 
 /// As with torchrun, whoever can reach the master port can join, unless the user sets a secret.
 pub(crate) fn shared_secret() -> String {
-    std::env::var("POPDIST_SECRET").unwrap_or_default()
+    // Read as popdist reads it. Bytes that are not UTF-8 must not count as no secret.
+    let secret = std::env::var_os("POPDIST_SECRET").unwrap_or_default();
+    secret.to_string_lossy().trim().into()
 }
 
 fn proof(job_id: &str, rank: u32) -> String {
