@@ -133,9 +133,9 @@ impl Link {
 
 impl Listener {
     /// Returns why the link ended.
-    async fn listen(&self, reader: impl AsyncRead + Unpin, is_greeted: bool) -> String {
+    async fn listen(&self, reader: impl AsyncRead + Unpin, expects_greeting: bool) -> String {
         let mut reader = BufReader::new(reader);
-        if is_greeted && let Err(reason) = protocol::expect_greeting(&mut reader).await {
+        if expects_greeting && let Err(reason) = protocol::expect_greeting(&mut reader).await {
             return reason;
         }
         loop {

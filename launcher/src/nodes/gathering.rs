@@ -39,6 +39,8 @@ pub(crate) async fn gather(
         io::ErrorKind::AddrInUse => ports::taken_message(master_port),
         _ => format!("cannot listen on port {master_port} (--master-port): {error}"),
     };
+    // A node only calls at the door, the master port, to learn the port of the hall. It stays
+    // connected there.
     let door = listen(config, master_port).await.map_err(cannot_listen)?;
     let hall = listen(config, 0).await.map_err(cannot_listen)?;
     let invitation = Invitation {
@@ -52,8 +54,12 @@ pub(crate) async fn gather(
     let mut notice_at = Some(Instant::now() + NOTICE_AFTER);
     while !missing.is_empty() {
         tokio::select! {
-            Ok((stream, _)) = door.accept() => drop(invitations.spawn(timeout(HANDSHAKE_WAIT, invite(stream, invitation.clone())))),
-            Ok((stream, _)) = hall.accept() => drop(applications.spawn(timeout(HANDSHAKE_WAIT, hear(stream)))),
+            Ok((stream, _)) = door.accept() => {
+                invitations.spawn(timeout(HANDSHAKE_WAIT, invite(stream, invitation.clone())));
+            }
+            Ok((stream, _)) = hall.accept() => {
+                applications.spawn(timeout(HANDSHAKE_WAIT, hear(stream)));
+            }
             Some(_) = invitations.join_next() => {}
             Some(heard) = applications.join_next() => {
                 let Ok(Ok(Ok((application, node)))) = heard else { continue };
@@ -66,12 +72,16 @@ pub(crate) async fn gather(
                 }
             }
             () = until(notice_at) => {
-                console.note(format!("poprun-rs: waiting on port {master_port} for {}", listed(&missing)));
+                let missing = listed(&missing);
+                console.note(format!("poprun-rs: waiting on port {master_port} for {missing}"));
                 notice_at = None;
             }
             () = sleep_until(deadline) => {
                 let seconds = super::join_timeout(config).as_secs_f64();
-                return Err(format!("{} did not join on port {master_port} within {seconds} s (--timeout)", listed(&missing)));
+                return Err(format!(
+                    "{} did not join on port {master_port} within {seconds} s (--timeout)",
+                    listed(&missing)
+                ));
             }
         }
     }
