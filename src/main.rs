@@ -2,9 +2,10 @@
 
 mod cli;
 
+use std::error::Error;
 use std::process::ExitCode;
 
-use poprun_launcher::{Launch, Options, Program};
+use poprun_launcher::{Options, Program};
 use poprun_worker::Job;
 
 use crate::cli::Request;
@@ -13,30 +14,28 @@ fn main() -> ExitCode {
     if let Some(status) = poprun_launcher::serve_if_agent() {
         return status;
     }
-    let ran = match cli::parse(std::env::args_os().collect()) {
-        Request::Completions(shell) => Ok(cli::print_completions(shell)),
-        Request::Program(options, words) => {
-            launch(options, Program::External(words)).map(Launch::run)
-        }
-        Request::Job(options, job, words) => run_job(options, job, Program::BuiltIn(words)),
-    };
-    ran.unwrap_or_else(|bad_options| {
+    run(cli::parse(std::env::args_os().collect())).unwrap_or_else(|bad_options| {
         eprintln!("error: {bad_options}");
         ExitCode::from(2)
     })
 }
 
-fn launch(options: Options, program: Program) -> Result<Launch, String> {
-    Launch::new(options, program).map_err(|error| error.to_string())
+/// Fails only for bad options. Whatever goes wrong later is printed where it happens.
+fn run(request: Request) -> Result<ExitCode, Box<dyn Error>> {
+    match request {
+        Request::Completions(shell) => Ok(cli::print_completions(shell)),
+        Request::Program(options, words) => {
+            Ok(poprun_launcher::launch(options, Program::External(words))?)
+        }
+        Request::Job(options, job, words) => run_job(options, job, Program::BuiltIn(words)),
+    }
 }
 
-fn run_job(options: Options, job: Job, program: Program) -> Result<ExitCode, String> {
+fn run_job(options: Options, job: Job, program: Program) -> Result<ExitCode, Box<dyn Error>> {
     job.validate()?;
     if job.is_local() {
-        return Ok(poprun_worker::run_locally(
-            job,
-            &launch(options, program)?.topology(),
-        ));
+        let topology = poprun_launcher::topology(options)?;
+        return Ok(poprun_worker::run_locally(job, &topology));
     }
     if let Some(variables) = options.as_scheduled_instance() {
         for (name, value) in variables {
@@ -45,5 +44,5 @@ fn run_job(options: Options, job: Job, program: Program) -> Result<ExitCode, Str
         }
         return Ok(poprun_worker::run(job));
     }
-    Ok(launch(options, program)?.run())
+    Ok(poprun_launcher::launch(options, program)?)
 }

@@ -1,6 +1,7 @@
 //! The launch options, checked against each other and resolved.
 
 use std::ffi::{OsStr, OsString};
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -57,13 +58,22 @@ impl Config {
                 "name a program or a job to run, as in: poprun-rs --num-instances 2 train".into(),
             );
         }
-        let rsh = shlex::split(&options.rsh).filter(|words| !words.is_empty());
-        let rsh = rsh.ok_or_else(|| format!("--rsh {:?} is not a command", options.rsh))?;
+        let rsh = options.rsh.as_deref().unwrap_or("ssh");
+        let rsh = shlex::split(rsh)
+            .filter(|words| !words.is_empty())
+            .ok_or_else(|| format!("--rsh {rsh:?} is not a command"))?;
         let node_rank = node_rank(&options)?;
         let hosts = hosts(&options, node_rank)?;
-        let layout = layout_for(&options, instances_per_host(&options, &hosts)?)?;
+        let layout = layout_of(&options, instances_per_host(&options, &hosts)?);
+        let instances = match node_rank.filter(|_| !options.dry_run) {
+            // Each other node brings its own count, which node 0 checks when it has heard them.
+            Some(rank) => layout.per_host[rank] + options.torchrun.nnodes - 1..=MAX_INSTANCES,
+            None => layout.instances()..=layout.instances(),
+        };
+        check_instances(&options, &instances)?;
+        check_hosts(&options, &layout)?;
         let mut mpi = MpiArgs::parse(options.poprun.mpi_global_args.iter().map(String::as_str))?;
-        let exports = exports(&options, &mut mpi, layout.instances())?;
+        let exports = exports(&options, &mut mpi, *instances.end())?;
         let tags = if options.no_tags || program.is_built_in() {
             Tags::None
         } else if options.tag_output || mpi.tag_output {
@@ -209,35 +219,57 @@ fn instances_per_host(options: &Options, hosts: &[Host]) -> Result<Vec<u32>, Bad
     })
 }
 
-/// Checks the options that depend on how many instances there are.
-pub(crate) fn layout_for(options: &Options, per_host: Vec<u32>) -> Result<Layout, BadOptions> {
-    let instances: u32 = per_host.iter().sum();
-    let has = format!("the job has {}", counted(instances, "instance"));
-    let layout = Layout {
+pub(crate) fn layout_of(options: &Options, per_host: Vec<u32>) -> Layout {
+    Layout {
+        replicas: options.num_replicas.unwrap_or(per_host.iter().sum()),
         per_host,
-        replicas: options.num_replicas.unwrap_or(instances),
+    }
+}
+
+/// Refuses the options that fit none of the `possible` instance counts.
+pub(crate) fn check_instances(
+    options: &Options,
+    possible: &RangeInclusive<u32>,
+) -> Result<(), BadOptions> {
+    let (fewest, most) = (*possible.start(), *possible.end());
+    let has = |bound: &str, count| {
+        let bound = if fewest == most { "" } else { bound };
+        format!("the job has {bound}{}", counted(count, "instance"))
     };
-    let problem = if instances > MAX_INSTANCES {
-        format!("{has}, and the limit is {MAX_INSTANCES}")
-    } else if layout.replicas < instances {
-        format!(
-            "--num-replicas {} is too few: {has}, and each needs a replica",
-            layout.replicas
-        )
-    } else if let Some(least) = options.min_instances.filter(|&least| least > instances) {
-        format!("--min-instances {least} is too many: {has}")
+    let (has_fewest, has_most) = (has("at least ", fewest), has("at most ", most));
+    let problem = if fewest > MAX_INSTANCES {
+        format!("{has_fewest}, and the limit is {MAX_INSTANCES}")
+    } else if let Some(replicas) = options.num_replicas.filter(|&replicas| replicas < fewest) {
+        format!("--num-replicas {replicas} is too few: {has_fewest}, and each needs a replica")
+    } else if let Some(least) = options.min_instances.filter(|&least| least > most) {
+        format!("--min-instances {least} is too many: {has_most}")
     } else if let Some(index) = options
         .only_output_from_instance
         .iter()
-        .find(|&&index| index >= instances)
+        .find(|&&index| index >= most)
     {
-        format!("--only-output-from-instance {index} names no instance: {has}, counted from 0")
-    } else if options.transport == Some(Transport::Shm) && layout.hosts_in_use().count() > 1 {
-        "--transport shm cannot reach another host: use auto or tcp".into()
+        format!("--only-output-from-instance {index} names no instance: {has_most}, counted from 0")
     } else {
-        return Ok(layout);
+        return Ok(());
     };
     Err(problem.into())
+}
+
+/// Checks the options that depend on how the instances lie over the hosts.
+fn check_hosts(options: &Options, layout: &Layout) -> Result<(), BadOptions> {
+    let spans_hosts = layout.hosts_in_use().count() > 1;
+    let fullest = layout.per_host.iter().copied().max().unwrap_or(0);
+    let lowest_shown = options.torchrun.local_ranks_filter.iter().min();
+    let problem = if spans_hosts && options.transport == Some(Transport::Shm) {
+        "--transport shm cannot reach another host: use auto or tcp".into()
+    } else if spans_hosts && options.torchrun.standalone {
+        "--standalone is for one host: leave it out, or name one host".into()
+    } else if options.torchrun.nnodes == 1 && lowest_shown.is_some_and(|&rank| rank >= fullest) {
+        format!("--local-ranks-filter would hide all output: give a rank below {fullest}")
+    } else {
+        return Ok(());
+    };
+    Err(BadOptions(problem))
 }
 
 fn exports(

@@ -7,8 +7,8 @@
 //!          └─ ssh ── guard ── agent (another host) ── instance, …
 //! ```
 //!
-//! The launcher decides, and holds the rendezvous. Agents are the same binary, forked or run again: its
-//! `main` must begin with [`serve_if_agent`]. A launcher takes over its process's signals and
+//! The launcher decides, and holds the rendezvous. Agents are the same binary, forked or run again:
+//! its `main` must begin with [`serve_if_agent`]. A launcher takes over its process's signals and
 //! children, so it must be started on the main thread, before any other.
 
 #![deny(missing_docs)]
@@ -58,38 +58,29 @@ pub fn serve_if_agent() -> Option<ExitCode> {
     Some(status_of(served.map(|()| 0)).into())
 }
 
-/// A job whose options have been checked.
-pub struct Launch(Config);
+/// The layout that `--dry-run` would print, as instance 0 sees it.
+pub fn topology(mut options: Options) -> Result<popdist::Topology, BadOptions> {
+    options.dry_run = true;
+    Ok(Config::resolve(options, Program::External(Vec::new()))?.topology())
+}
 
-impl Launch {
-    /// Checks the options against each other, and reads the host file.
-    pub fn new(options: Options, program: Program) -> Result<Self, BadOptions> {
-        Config::resolve(options, program).map(Self)
-    }
-
-    /// The layout, as instance 0 will see it.
-    pub fn topology(&self) -> popdist::Topology {
-        self.0.topology()
-    }
-
-    /// Runs the job to its end, and returns the status to exit with.
-    pub fn run(self) -> ExitCode {
-        let config = self.0;
-        print_without_effect(&config.without_effect);
-        if config.options.dry_run {
-            let table = config.table(&config.layout);
-            let _ = match config.program.keeps_stdout_for_json() {
-                true => io::stderr().write_all(table.as_bytes()),
-                false => io::stdout().write_all(table.as_bytes()),
-            };
-            return ExitCode::SUCCESS;
-        }
-        let outcome = match config.node_rank {
-            None | Some(0) => supervisor::run(config),
-            Some(rank) => block_on(nodes::follow(config, rank)),
+/// Runs the job to its end, and returns the status to exit with.
+pub fn launch(options: Options, program: Program) -> Result<ExitCode, BadOptions> {
+    let config = Config::resolve(options, program)?;
+    print_without_effect(&config.without_effect);
+    if config.options.dry_run {
+        let table = config.table(&config.layout);
+        let _ = match config.program.keeps_stdout_for_json() {
+            true => io::stderr().write_all(table.as_bytes()),
+            false => io::stdout().write_all(table.as_bytes()),
         };
-        status_of(outcome).into()
+        return Ok(ExitCode::SUCCESS);
     }
+    let outcome = match config.node_rank {
+        None | Some(0) => supervisor::run(config),
+        Some(rank) => block_on(nodes::follow(config, rank)),
+    };
+    Ok(status_of(outcome).into())
 }
 
 fn print_without_effect(names: &[String]) {

@@ -63,6 +63,8 @@ impl Options {
         names_given([
             ("--host", !self.host.is_empty()),
             ("--hostfile", self.hostfile.is_some()),
+            ("--rsh", self.rsh.is_some()),
+            ("--remote-binary", self.remote_binary.is_some()),
             (
                 "--bind-to",
                 self.bind_to.or(self.poprun.binding()).is_some(),
@@ -78,6 +80,17 @@ impl Options {
             ),
             ("--log-dir", self.log_dir.is_some()),
             ("--mpi-global-args", !self.poprun.mpi_global_args.is_empty()),
+            (
+                "--instance-mpi-local-args",
+                !self.poprun.instance_mpi_local_args.is_empty(),
+            ),
+            ("--print-topology", self.poprun.print_topology == Some(true)),
+            ("--verbose", self.verbose > 0),
+            (
+                "--local-ranks-filter",
+                !self.torchrun.local_ranks_filter.is_empty(),
+            ),
+            ("--node-rank", self.torchrun.node_rank.is_some()),
             ("--master-addr", self.torchrun.master_host().is_some()),
             ("--master-port", self.torchrun.chosen_port().is_some()),
         ])

@@ -1,5 +1,7 @@
 //! `--nnodes`: one launcher for each node, here all on loopback.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
@@ -36,6 +38,25 @@ fn nodes_start_in_any_order_with_their_own_counts_and_commands() {
         second.finish().succeeds().sorted_lines(),
         [line("[1] b 1 0"), line("[2] b 1 1")]
     );
+}
+
+#[test]
+fn options_are_checked_against_the_counts_of_all_nodes() {
+    let run = |options: &str| {
+        let port = free_port();
+        let start = |(rank, count)| {
+            let options = format!("--nproc-per-node {count} {options}");
+            node(port, rank, &options, "echo $RANK").start()
+        };
+        [(0, 3), (1, 1)].map(start).map(Running::finish)
+    };
+    let fitting = "--num-replicas 4 --min-instances 4 --only-output-from-instance 3 \
+        --instance-mpi-local-args=3:";
+    let [first, second] = run(fitting).map(|job| job.succeeds().stdout);
+    assert_eq!([first, second], ["", "[3] 3\n"]);
+    for job in run("--min-instances 5") {
+        job.exits_with(2).says("the job has 4 instances");
+    }
 }
 
 #[test]
@@ -107,17 +128,19 @@ fn a_node_that_never_comes_is_named() {
 #[test]
 fn a_node_with_another_secret_is_turned_away_and_the_job_waits_on() {
     let port = free_port();
-    let with_secret = |rank, secret| {
+    let with_secret = |rank, secret: &[u8]| {
         node(port, rank, "", "true")
-            .env("POPDIST_SECRET", secret)
+            .env("POPDIST_SECRET", OsStr::from_bytes(secret))
             .start()
     };
-    let first = with_secret(0, "ours");
-    with_secret(1, "theirs")
-        .finish()
-        .exits_with(2)
-        .says("POPDIST_SECRET");
-    with_secret(1, "ours").finish().succeeds();
+    let first = with_secret(0, b"ours\xff");
+    for other in [&b"theirs\xff"[..], b""] {
+        with_secret(1, other)
+            .finish()
+            .exits_with(2)
+            .says("POPDIST_SECRET");
+    }
+    with_secret(1, b"ours\xff\n").finish().succeeds();
     first.finish().succeeds();
 }
 

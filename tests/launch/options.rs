@@ -92,6 +92,20 @@ fn bad_options_get_one_error_and_status_2() {
             "--nnodes 2 --node-rank 2 true",
             "must be less than --nnodes",
         ),
+        (
+            "--nnodes 2 --nproc-per-node 3 --num-replicas 3 true",
+            "the job has at least 4 instances",
+        ),
+        (
+            "--nnodes 2 --nproc-per-node 3 --num-replicas 4 plan --model mlp",
+            "the job has 6 instances",
+        ),
+        ("--nproc-per-node gpu true", "or cpu"),
+        (
+            "-n 2 --host a,b --rsh false --standalone true",
+            "--standalone is for one host",
+        ),
+        ("-n 2 --local-ranks-filter 2,3 true", "give a rank below 2"),
         ("--nnodes 1:4 true", "--min-instances"),
         ("-n 2", "name a program"),
         (

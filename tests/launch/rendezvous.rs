@@ -174,11 +174,10 @@ fn under_a_scheduler_only_num_instances_brings_in_the_launcher() {
             .run()
             .succeeds()
     };
-    assert_eq!(
-        in_step("")
-            .says("--max-restarts without --num-instances")
-            .result()["instances"],
-        1
-    );
+    let job = in_step("--rsh false --local-ranks-filter 0");
+    assert_eq!(job.result()["instances"], 1);
+    job.says("--max-restarts without --num-instances")
+        .says("--rsh without")
+        .says("--local-ranks-filter without");
     assert_eq!(in_step("--num-instances 2").result()["instances"], 2);
 }

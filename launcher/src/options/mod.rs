@@ -65,14 +65,9 @@ pub struct Options {
     )]
     pub(crate) hostfile: Option<PathBuf>,
 
-    /// Reaches a host, run as COMMAND HOST REMOTE_COMMAND
-    #[arg(
-        long,
-        value_name = "COMMAND",
-        default_value = "ssh",
-        help_heading = "Hosts"
-    )]
-    pub(crate) rsh: String,
+    /// Reaches a host, run as COMMAND HOST REMOTE_COMMAND [default: ssh]
+    #[arg(long, value_name = "COMMAND", help_heading = "Hosts")]
+    pub(crate) rsh: Option<String>,
 
     /// Where poprun-rs is on the other hosts [default: as here, else on their PATH]
     #[arg(long, value_name = "PATH", help_heading = "Hosts")]

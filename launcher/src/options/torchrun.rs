@@ -117,7 +117,9 @@ impl TorchrunOptions {
 fn per_node(text: &str) -> Result<PerNode, String> {
     match text {
         "cpu" | "auto" => Ok(PerNode::OnePerCore),
-        _ => instance_count()(text).map(PerNode::Count),
+        _ => instance_count()(text)
+            .map(PerNode::Count)
+            .map_err(|advice| format!("{advice}, or cpu")),
     }
 }
 

@@ -108,9 +108,10 @@ impl Supervisor {
             }
             signal = self.signals.next_ending() => return Err(Report::quiet(Ending::Signal(signal).status())),
         }
-        self.layout = config::layout_for(&self.config.options, per_host)
-            .map_err(|error| Report::fatal(&error.to_string(), 2))?;
-        Ok(())
+        self.layout = config::layout_of(&self.config.options, per_host);
+        let instances = self.layout.instances();
+        config::check_instances(&self.config.options, &(instances..=instances))
+            .map_err(|error| Report::fatal(&error.to_string(), 2))
     }
 
     async fn run_until_over(&mut self) -> Report {
