@@ -1,6 +1,7 @@
 """The job's layout, under Graphcore's names. Without a launcher: one instance, one replica."""
 
 from popdist import _core
+from popdist._errors import UsageError
 from popdist._job import topology
 
 
@@ -57,5 +58,8 @@ def isUniformReplicasPerInstance() -> bool:
 def getDeviceId(ipusPerReplica: int = 0) -> int:
     """There is no IPU, so this is the local instance index: one number per instance of a host."""
     if ipusPerReplica and not checkNumIpusPerReplica(ipusPerReplica):
-        raise ValueError(f"the job has {getNumIpusPerReplica()} IPUs per replica")
+        raise UsageError(
+            f"the job has {getNumIpusPerReplica()} IPUs per replica, not {ipusPerReplica}: "
+            "see --ipus-per-replica"
+        )
     return getLocalInstanceIndex()

@@ -1,7 +1,7 @@
 //! The communicator's calls.
 
-use popdist::{Config, Reduction, ReplicaGroup};
-use pyo3::{exceptions::PyValueError, prelude::*};
+use popdist::{Config, Error, Reduction, ReplicaGroup};
+use pyo3::prelude::*;
 
 use crate::{
     buffer::{Buffer, with_type},
@@ -99,9 +99,9 @@ impl Communicator {
         in_place!(self, py, buffer, all_reduce_replicas(op, ReplicaGroup::All))
     }
 
-    fn reduce_scatter(&self, py: Python, mut buffer: Buffer, op: &str) -> PyResult<(usize, usize)> {
+    fn reduce_scatter(&self, py: Python, mut buffer: Buffer, op: &str) -> PyResult<()> {
         let op = reduction(op)?;
-        in_place!(self, py, buffer, reduce_scatter(op)).map(|own| (own.start, own.end))
+        in_place!(self, py, buffer, reduce_scatter(op)).map(drop)
     }
 
     fn broadcast(&self, py: Python, mut buffer: Buffer, root: usize) -> PyResult<()> {
@@ -149,8 +149,8 @@ fn reduction(name: &str) -> PyResult<Reduction> {
         "product" => Ok(Reduction::Product),
         "min" => Ok(Reduction::Min),
         "max" => Ok(Reduction::Max),
-        _ => Err(PyValueError::new_err(format!(
+        _ => Err(exception(Error::Usage(format!(
             "op is {name:?}: expected sum, mean, product, min or max"
-        ))),
+        )))),
     }
 }

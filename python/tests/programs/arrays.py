@@ -70,7 +70,9 @@ def check_awkward_arrays():
     for wrong, text in ([1.0], "list"), (np.zeros(2, bool), "bool"), (np.array([None]), "objects"):
         with pytest.raises(TypeError, match=text):
             popdist.all_reduce(wrong)
-    with pytest.raises(ValueError, match="median"):
+    with pytest.raises(popdist.UsageError, match="--ipus-per-replica"):
+        popdist.getDeviceId(3)
+    with pytest.raises(popdist.UsageError, match="median"):
         popdist.all_reduce(grid, "median")
     with pytest.raises(ValueError, match="first axis"):
         popdist.all_reduce_replicas(np.zeros((9, 2)))
