@@ -5,8 +5,8 @@
 
 use poprun_runtime::ndarray::Array;
 use poprun_runtime::{
-    Builder, CommGroup, DType, DataFlow, Reduction, SessionOptions, Sgd, TrainingSession,
-    VariableSettings,
+    Builder, CommGroup, DType, DataFlow, GradientReduction, Reduction, SessionOptions, Sgd,
+    TrainingSession, VariableSettings,
 };
 use poprun_worker::JobLink;
 
@@ -29,7 +29,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let guess = builder.add(guess, offset)?;
     let loss = builder.mse_loss(guess, y, Reduction::Mean)?;
 
-    let options = SessionOptions::default().reduction(poprun_runtime::GradientReduction::Mean);
+    let options = SessionOptions::default().reduction(GradientReduction::Mean);
     let link = JobLink::new(&communicator);
     let mut session = TrainingSession::new(
         &builder.finish(),

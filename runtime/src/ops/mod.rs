@@ -72,7 +72,7 @@ pub(crate) type Lowered = Result<Vec<Value>>;
 
 pub(crate) struct Operator {
     pub(crate) name: &'static str,
-    /// How many inputs it takes. The least count may not be left out.
+    /// How many inputs it takes. Those up to the least count may not be left out.
     inputs: RangeInclusive<usize>,
     /// The attributes that it knows; any other is an error.
     attributes: &'static [&'static str],

@@ -22,9 +22,10 @@ pub use training::{Training, TrainingSession};
 use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, TensorId};
 use crate::link::Link;
+use crate::program::Word;
 use crate::tensor::{Stored, Tensor};
 use crate::trace::{Recorder, Span};
-use engine::{Engine, Input, Port};
+use engine::{Engine, Port};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -101,21 +102,9 @@ impl<Mode> Session<Mode> {
 
     /// Copies an input in.
     pub fn set_input(&mut self, input: TensorId, value: impl Into<Tensor>) -> Result<()> {
-        let (
-            value,
-            Engine {
-                graph,
-                inputs,
-                memory,
-                ..
-            },
-        ) = (value.into(), &mut self.engine);
-        let (
-            Input {
-                port, is_missing, ..
-            },
-            name,
-        ) = find_input(graph, inputs, input)?;
+        let value = value.into();
+        let (index, name) = self.find_input(input)?;
+        let port = &self.engine.inputs[index].port;
         ensure!(
             value.dtype() == port.dtype && value.shape() == port.shape,
             "input `{name}` must be {}{:?}, not {}{:?}",
@@ -124,36 +113,41 @@ impl<Mode> Session<Mode> {
             value.dtype(),
             value.shape()
         );
-        memory
-            .area_mut::<u8>(port.area)
+        self.fill_input(index)
             .copy_from_slice(value.to_words().bytes());
-        *is_missing = false;
         Ok(())
     }
 
-    /// An input's elements in row-major order, to fill in place.
+    /// An input's elements in row-major order, to fill in place. Integers must lie within the range
+    /// of the input's type, which for `bool` is 0 and 1.
     pub fn input_mut<T: Stored>(&mut self, input: TensorId) -> Result<&mut [T]> {
-        let Engine {
-            graph,
-            inputs,
-            memory,
-            ..
-        } = &mut self.engine;
-        let (
-            Input {
-                port, is_missing, ..
-            },
+        let (index, name) = self.find_input(input)?;
+        check_stored::<T>(&self.engine.inputs[index].port, name)?;
+        Ok(self.fill_input(index))
+    }
+
+    /// An input's place among the engine's, and its name.
+    fn find_input(&self, id: TensorId) -> Result<(usize, &str)> {
+        let name = &self.engine.graph.info(id)?.name;
+        let index = self.engine.inputs.iter().position(|input| input.id == id);
+        Ok((
+            index.ok_or_else(|| invalid!("`{name}` is not an input"))?,
             name,
-        ) = find_input(graph, inputs, input)?;
-        check_stored::<T>(port, name)?;
-        *is_missing = false;
-        Ok(memory.area_mut(port.area))
+        ))
+    }
+
+    /// An input's memory. From here on, the input counts as given.
+    fn fill_input<T: Word>(&mut self, index: usize) -> &mut [T] {
+        let input = &mut self.engine.inputs[index];
+        input.is_missing = false;
+        self.engine.memory.area_mut(input.port.area)
     }
 
     /// Says how many rows of each micro-batch are real, for the runs that follow.
     ///
     /// `rows` covers the whole job, as `[batches per step, accumulation, replicas]`. Losses and
-    /// batch statistics leave the other rows out; fill them with a sample that gives no NaN.
+    /// batch statistics leave the other rows out; fill them with a sample that gives no NaN. What
+    /// they read must have the rows on its first axis.
     pub fn set_rows(&mut self, rows: &[usize]) -> Result<()> {
         let (count, most) = (self.engine.rows.len(), self.engine.batch_size);
         ensure!(
@@ -243,19 +237,6 @@ impl<Mode> Session<Mode> {
         *weights_changed = true;
         Ok(())
     }
-}
-
-fn find_input<'a>(
-    graph: &'a Graph,
-    inputs: &'a mut [Input],
-    id: TensorId,
-) -> Result<(&'a mut Input, &'a str)> {
-    let name = &graph.info(id)?.name;
-    let input = inputs.iter_mut().find(|input| input.id == id);
-    Ok((
-        input.ok_or_else(|| invalid!("`{name}` is not an input"))?,
-        name,
-    ))
 }
 
 fn check_stored<T: Stored>(port: &Port, name: &str) -> Result<()> {

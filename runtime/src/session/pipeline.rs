@@ -133,6 +133,7 @@ impl Pipeline {
             if progress.stopped || open.peek().is_none() {
                 return None;
             }
+            // A micro-batch enters once a slot is free, and then follows the segment before.
             let admitted = |segment: usize| {
                 segment
                     .checked_sub(1)

@@ -12,11 +12,10 @@ use crate::groups::Retrieval;
 use crate::tensor::{DType, Element, Tensor};
 use ndarray::arr0;
 
-const COUNTERS: [&str; 3] = [
-    "session/steps",
-    "session/updates",
-    "session/steps_since_overflow",
-];
+const STEPS: &str = "session/steps";
+const UPDATES: &str = "session/updates";
+const STEPS_SINCE_OVERFLOW: &str = "session/steps_since_overflow";
+const COUNTERS: [&str; 3] = [STEPS, UPDATES, STEPS_SINCE_OVERFLOW];
 const LOSS_SCALE: &str = "session/loss_scale";
 
 fn weights_name(variable: &Variable) -> String {
@@ -53,16 +52,14 @@ impl TrainingSession {
     ///
     /// A variable that all replicas share is this instance's own copy.
     pub fn state(&mut self) -> Result<NamedTensors> {
-        let (
-            Engine {
-                variables,
-                memory,
-                peers,
-                step,
-                ..
-            },
-            updater,
-        ) = (&mut self.engine, &self.mode.updater);
+        let Engine {
+            variables,
+            memory,
+            peers,
+            step,
+            ..
+        } = &mut self.engine;
+        let updater = &self.mode.updater;
         let counts = [*step, updater.updates, updater.steps_since_overflow]
             .map(|count| arr0(count as i64).into());
         let mut state: NamedTensors = COUNTERS.map(String::from).into_iter().zip(counts).collect();
@@ -131,12 +128,20 @@ impl TrainingSession {
                 "the state has an unknown `{name}`: it is of another model or optimizer"
             );
         }
-        let [steps, updates, calm] = COUNTERS.map(|name| scalar::<i64>(state, name));
-        let (steps, updates, calm, scale) =
-            (steps?, updates?, calm?, scalar::<f32>(state, LOSS_SCALE)?);
+        let counter = |name| {
+            let count = scalar::<i64>(state, name)?;
+            u64::try_from(count).map_err(|_| invalid!("`{name}` must be zero or more, not {count}"))
+        };
+        let (steps, updates) = (counter(STEPS)?, counter(UPDATES)?);
+        let steps_since_overflow = counter(STEPS_SINCE_OVERFLOW)?;
         ensure!(
-            (0..=steps).contains(&updates) && calm >= 0 && scale > 0.0,
-            "the state's counters are damaged"
+            updates <= steps,
+            "`{UPDATES}` must be at most the {steps} steps, not {updates}"
+        );
+        let scale = scalar::<f32>(state, LOSS_SCALE)?;
+        ensure!(
+            scale > 0.0 && scale.is_finite(),
+            "`{LOSS_SCALE}` must be finite and above zero, not {scale}"
         );
 
         for (variable, arrays) in variables.list.iter().zip(&checked) {
@@ -150,8 +155,9 @@ impl TrainingSession {
                 );
             }
         }
-        (engine.step, updater.updates, updater.steps_since_overflow) =
-            (steps as u64, updates as u64, calm as u64);
+        engine.step = steps;
+        updater.updates = updates;
+        updater.steps_since_overflow = steps_since_overflow;
         updater.loss_scale = scale;
         Ok(())
     }

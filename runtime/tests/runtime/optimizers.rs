@@ -1,7 +1,7 @@
 //! Optimizers against PyTorch, and against their equations where PyTorch has no such one.
 
 use crate::support::*;
-use poprun_runtime::ndarray::{ArrayD, IxDyn};
+use poprun_runtime::ndarray::{ArrayD, IxDyn, arr0};
 use poprun_runtime::*;
 
 /// Three replicas with two micro-batches each take what PyTorch took as one batch of twelve.
@@ -190,4 +190,20 @@ fn a_state_of_another_optimizer_is_refused_whole() {
     );
     assert_refused(adam.load_state(&before), &["optimizer/first_moment/w"]);
     assert_eq!(plain.state().unwrap(), before);
+}
+
+#[test]
+fn a_damaged_counter_or_scale_is_named() {
+    let mut session = bowl(Sgd::new(0.1));
+    let cases: [(_, Tensor); 4] = [
+        ("session/steps", arr0(-1i64).into()),
+        ("session/updates", arr0(1i64).into()),
+        ("session/loss_scale", arr0(0f32).into()),
+        ("session/loss_scale", arr0(f32::INFINITY).into()),
+    ];
+    for (name, value) in cases {
+        let mut state = session.state().unwrap();
+        state.insert(name.into(), value);
+        assert_refused(session.load_state(&state), &[name]);
+    }
 }

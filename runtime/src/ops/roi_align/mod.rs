@@ -192,14 +192,8 @@ impl Kernel for RoiAlignGradient {
             inputs.get::<f32>(1),
             inputs.get::<i64>(2),
         );
-        let (
-            RoiAlign {
-                channels,
-                by_maximum,
-                ..
-            },
-            output,
-        ) = (self.0, outputs.take::<f32>());
+        let (channels, by_maximum) = (self.0.channels, self.0.by_maximum);
+        let output = outputs.take::<f32>();
         let (x, maxima): (&[f32], &[f32]) = if by_maximum {
             (inputs.get(3), inputs.get(4))
         } else {
