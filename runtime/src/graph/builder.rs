@@ -8,9 +8,10 @@ use crate::tensor::{DType, Tensor, checked_len};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-/// Builds a [`Graph`]. Each call checks its op at once, and leaves the graph alone if it fails.
+/// Builds a [`Graph`]. Each call checks its op at once, and adds no op if it fails.
 ///
-/// An op whose inputs are all constants is computed here, and its result is a constant.
+/// An op whose inputs are all constants is computed here, and its result is a constant. Losses,
+/// dropout and batch norm are not, since they depend on the session.
 #[derive(Debug)]
 pub struct Builder {
     graph: Graph,

@@ -14,7 +14,9 @@ pub(super) enum Outcome {
 }
 
 pub(super) fn infer(graph: &Graph, node: &Node, output_count: usize) -> Result<Outcome> {
-    let mut program = Program::new(false, graph.batch_size());
+    // In their training form, dropout and batch norm show that they are no constants: one varies,
+    // and the other keeps statistics. So they are left for the session, which knows its mode.
+    let mut program = Program::new(true, graph.batch_size());
     let mut lower_input = |index: usize| {
         let info = &graph.tensors[index];
         let buffer = match &info.role {
@@ -29,10 +31,8 @@ pub(super) fn infer(graph: &Graph, node: &Node, output_count: usize) -> Result<O
         .map(|input| input.map(|id| lower_input(id.index)))
         .collect();
     let outputs = crate::ops::lower(&mut program, graph, node, &inputs, output_count)?;
-    if outputs
-        .iter()
-        .all(|output| program.buffer(output.buffer).fixed)
-    {
+    let is_fixed = |output: &Value| program.buffer(output.buffer).fixed;
+    if outputs.iter().all(is_fixed) && program.statistics.is_empty() {
         return evaluate(program, &outputs).map(Outcome::Constants);
     }
     Ok(Outcome::Computed(

@@ -11,7 +11,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Add, Div, Mul, Scale};
 use crate::kernels::isa::vectorized;
 use crate::program::{
-    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Statistic,
+    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, RealRows, Statistic,
 };
 use crate::tensor::Lane;
 
@@ -45,15 +45,11 @@ fn batch_norm(program: &mut Program, call: &Call) -> Lowered {
     let mut updated = Vec::new();
     if program.is_training || call.flag("training_mode", false)? {
         moments = [(); 2].map(|()| program.add_buffer(Lane::Float, &[channels]));
-        let row_len = program.row_len(pixels);
-        program.push(Moments { channels, row_len }, &[pixels], &moments);
+        let rows = program.real_rows(pixels);
+        program.push(Moments { channels, rows }, &[pixels], &moments);
         for (average, sample) in averages.into_iter().zip(moments) {
             let variable = average.buffer;
-            program.statistics.push(Statistic {
-                variable,
-                sample,
-                momentum,
-            });
+            track(program, variable, sample, momentum);
             updated.push(average.with_buffer(blend(program, variable, sample, momentum)));
         }
     }
@@ -73,6 +69,30 @@ fn batch_norm(program: &mut Program, call: &Call) -> Lowered {
     Ok(outputs)
 }
 
+/// Has each step move `variable` towards `sample`. A layer that is used several times moves it once
+/// for each use, in order; those moves are merged into the one that has the same effect.
+fn track(program: &mut Program, variable: BufferId, mut sample: BufferId, mut momentum: f32) {
+    let mut known = program.statistics.iter();
+    if let Some(index) = known.position(|statistic| statistic.variable == variable) {
+        let earlier = program.statistics.remove(index);
+        let earlier_weight = momentum * (1.0 - earlier.momentum);
+        momentum *= earlier.momentum;
+        if momentum != 1.0 {
+            sample = blend(
+                program,
+                earlier.sample,
+                sample,
+                earlier_weight / (1.0 - momentum),
+            );
+        }
+    }
+    program.statistics.push(Statistic {
+        variable,
+        sample,
+        momentum,
+    });
+}
+
 fn blend(program: &mut Program, old: BufferId, new: BufferId, momentum: f32) -> BufferId {
     let (kept, added) = (
         program.map(Scale(momentum), old),
@@ -85,15 +105,10 @@ fn blend(program: &mut Program, old: BufferId, new: BufferId, momentum: f32) -> 
 #[derive(Clone, Copy)]
 struct Moments {
     channels: usize,
-    row_len: Option<usize>,
+    rows: RealRows,
 }
 
 impl Moments {
-    /// How many of `len` elements are not padding.
-    fn real_len(self, context: &Context, len: usize) -> usize {
-        self.row_len.map_or(len, |row_len| row_len * context.rows)
-    }
-
     /// The moments of the channels from `first` on. In `f64`, one pass loses nothing that matters.
     #[inline(always)]
     fn strip(self, pixels: &[f32], first: usize, means: &mut [f32], variances: &mut [f32]) {
@@ -117,7 +132,7 @@ impl Moments {
 impl Kernel for Moments {
     fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
         let pixels = inputs.get::<f32>(0);
-        let pixels = &pixels[..self.real_len(context, pixels.len())];
+        let pixels = &pixels[..self.rows.len(context, pixels.len())];
         let [means, variances] = [(); 2].map(|()| outputs.take::<f32>().chunks_mut(STRIP));
         context.pool.for_each(
             means.zip(variances).enumerate(),
@@ -146,7 +161,7 @@ impl Kernel for Moments {
     }
 
     fn varies(&self) -> bool {
-        self.row_len.is_some()
+        self.rows.varies()
     }
 }
 
@@ -157,7 +172,7 @@ impl Kernel for MomentsGradient {
         let (channels, pixels) = (self.0.channels, inputs.get::<f32>(0));
         let [mean, of_mean, of_variance] =
             [1, 2, 3].map(|index| &inputs.get::<f32>(index)[..channels]);
-        let real_len = self.0.real_len(context, pixels.len()) / channels * channels;
+        let real_len = self.0.rows.len(context, pixels.len()) / channels * channels;
         let (real, padding) = outputs.take::<f32>().split_at_mut(real_len);
         padding.fill(0.0);
         let share = 1.0 / (real_len / channels) as f32;

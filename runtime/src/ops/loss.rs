@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Function, Saved, Scale};
 use crate::kernels::{math, reduce::sum};
 use crate::program::{
-    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Value,
+    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, RealRows, Value,
 };
 use crate::tensor::{DType, Lane};
 
@@ -115,7 +115,7 @@ fn labelled(
         &scores.shape[..scores.rank() - 1],
     );
     let inputs = [program.dense(scores), program.dense(labels)];
-    let rows = RealRows(program.row_len(inputs[1]));
+    let rows = program.real_rows(inputs[1]);
     let pick = Pick {
         classes,
         ignored: call.optional_int("ignore_index")?,
@@ -155,7 +155,7 @@ fn emit_total(
     counted: Option<BufferId>,
 ) -> BufferId {
     let kernel = Total {
-        rows: RealRows(program.row_len(x)),
+        rows: program.real_rows(x),
         mean,
         has_counts: counted.is_some(),
     };
@@ -163,17 +163,6 @@ fn emit_total(
     let outputs = [(); 2].map(|()| program.add_buffer(Lane::Float, &[]));
     program.push(kernel, &inputs, &outputs);
     outputs[0]
-}
-
-/// The elements for each row of a micro-batch, if the buffer runs over its rows.
-#[derive(Clone, Copy)]
-struct RealRows(Option<usize>);
-
-impl RealRows {
-    /// How many of a buffer's `len` elements are not padding.
-    fn len(self, context: &Context, len: usize) -> usize {
-        self.0.map_or(len, |row_len| row_len * context.rows)
-    }
 }
 
 /// Writes each sample's score for its label, and whether the sample counts.

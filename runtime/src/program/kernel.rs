@@ -132,3 +132,22 @@ impl<'a> Context<'a> {
             });
     }
 }
+
+/// Tells a kernel that mixes rows where the padding of a buffer starts.
+#[derive(Clone, Copy)]
+pub(crate) struct RealRows {
+    /// The elements for each row of a micro-batch, if the buffer runs over its rows.
+    pub(super) row_len: Option<usize>,
+}
+
+impl RealRows {
+    /// How many of a buffer's `len` elements are not padding.
+    pub(crate) fn len(self, context: &Context, len: usize) -> usize {
+        self.row_len.map_or(len, |row_len| row_len * context.rows)
+    }
+
+    /// Whether that can differ between micro-batches.
+    pub(crate) fn varies(self) -> bool {
+        self.row_len.is_some()
+    }
+}

@@ -12,7 +12,9 @@ mod passes;
 mod value;
 
 pub(crate) use executable::{Executable, Instruction};
-pub(crate) use kernel::{Backward, Context, Gradients, Kernel, Position, Word, no_gradient};
+pub(crate) use kernel::{
+    Backward, Context, Gradients, Kernel, Position, RealRows, Word, no_gradient,
+};
 pub(crate) use memory::{ALIGNMENT, AreaId, Inputs, Memory, Outputs, Place, Rows};
 pub(crate) use value::Value;
 
@@ -226,15 +228,17 @@ impl Program {
         self.steps.iter().rfind(|step| step.outputs.contains(&id))
     }
 
-    /// The elements of `id` that belong to each row of a micro-batch, if its first axis runs over
-    /// them. Kernels that mix rows use it to leave out those past [`Context::rows`].
-    pub(crate) fn row_len(&self, id: BufferId) -> Option<usize> {
+    /// How to leave the padding out of `id`. It has some only if it depends on an input, and its
+    /// first axis could run over the rows of a micro-batch.
+    pub(crate) fn real_rows(&self, id: BufferId) -> RealRows {
         let buffer = self.buffer(id);
         let over_rows = buffer
             .shape
             .first()
             .is_some_and(|size| size.is_multiple_of(self.batch_size));
-        (buffer.from_input && over_rows).then(|| self.len(id) / self.batch_size)
+        RealRows {
+            row_len: (buffer.from_input && over_rows).then(|| self.len(id) / self.batch_size),
+        }
     }
 
     /// Makes `target`, a permutation of `source`, the home of the variable in `source`, if that

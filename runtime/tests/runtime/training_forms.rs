@@ -1,7 +1,7 @@
 //! Batch norm and dropout, which do one thing in training and another in inference.
 
-use crate::support::{assert_close, random};
-use poprun_runtime::ndarray::{ArrayD, Axis, Slice, arr0, concatenate};
+use crate::support::{assert_close, differentiate, random};
+use poprun_runtime::ndarray::{ArrayD, Axis, Slice, arr0, array, concatenate};
 use poprun_runtime::*;
 
 const CHANNELS: usize = 35;
@@ -65,6 +65,69 @@ fn running_statistics_weigh_each_replica_by_its_rows() -> Result<()> {
     assert_close(&weights["mean"].to_f32(), &mean, 1e-5);
     assert_close(&weights["variance"].to_f32(), &variance, 1e-5);
     Ok(())
+}
+
+#[test]
+fn a_batch_norm_that_is_used_twice_moves_its_statistics_twice() -> Result<()> {
+    let mut builder = Builder::new();
+    let mut weights = Vec::new();
+    for name in ["scale", "bias", "mean", "variance"] {
+        weights.push(builder.variable(name, array![8f32])?);
+    }
+    let mut results = Vec::new();
+    // Their means are 2 and 7, and their variances 1 and 9.
+    for (name, x) in [("a", array![[1f32], [3.0]]), ("b", array![[4.0], [10.0]])] {
+        let inputs = [&[builder.constant(name, x)?], &weights[..]].concat();
+        let attributes = Attributes::new().with("momentum", 0.75);
+        results.push(builder.op("BatchNormalization", &inputs, attributes)?);
+    }
+    let both = builder.add(results[0], results[1])?;
+    let loss = builder.identity_loss(both, Reduction::Sum)?;
+    let (graph, flow, options) = (
+        builder.finish(),
+        DataFlow::new(1),
+        SessionOptions::default(),
+    );
+    let mut session =
+        TrainingSession::new(&graph, loss, Sgd::new(0.0), flow, options, Local::new(1))?;
+    session.run()?;
+    for (name, first, second) in [("mean", 2.0, 7.0), ("variance", 1.0, 9.0)] {
+        let want = (8.0 * 0.75 + first * 0.25) * 0.75 + second * 0.25;
+        assert_close(
+            &session.weights()?[name].to_f32(),
+            &array![want].into_dyn(),
+            1e-6,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn constants_go_through_the_training_forms_too() {
+    let train = |op: &str, constants: &[ArrayD<f32>]| {
+        let outcome = differentiate(&[arr0(1.0).into_dyn()], &|builder, one| {
+            let mut inputs = Vec::new();
+            for (index, value) in constants.iter().enumerate() {
+                inputs.push(builder.constant(&format!("c{index}"), value.clone())?);
+            }
+            let y = builder.op(op, &inputs, Attributes::new())?;
+            builder.mul(y, one[0])
+        });
+        outcome.output
+    };
+    let mask = train("Dropout", &[ArrayD::ones(vec![100])]);
+    assert!(mask.iter().all(|&y| y == 0.0 || y == 2.0), "{mask}");
+
+    let [zero, one] = [0.0, 1.0].map(|value| array![value].into_dyn());
+    let inputs = [
+        array![[4.0], [10.0]].into_dyn(),
+        one.clone(),
+        zero.clone(),
+        zero,
+        one,
+    ];
+    let standard = array![[-1.0], [1.0]].into_dyn();
+    assert_close(&train("BatchNormalization", &inputs), &standard, 1e-5);
 }
 
 #[test]
