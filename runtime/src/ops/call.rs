@@ -189,7 +189,12 @@ impl Call<'_> {
     /// The axes given as the attribute `axes` or as the constant input `index`.
     pub(super) fn named_axes(&self, index: usize) -> Result<Option<Vec<i64>>> {
         let from_attribute = self.ints("axes")?.map(<[i64]>::to_vec);
-        Ok(self.constant_ints(index)?.or(from_attribute))
+        let from_input = self.constant_ints(index)?;
+        ensure!(
+            from_attribute.is_none() || from_input.is_none(),
+            "give its axes as the attribute `axes` or as input {index}, not both"
+        );
+        Ok(from_input.or(from_attribute))
     }
 
     /// [`named_axes`](Self::named_axes) of a tensor of `rank`.

@@ -1,9 +1,10 @@
 //! Sums, means, products and extremes along axes.
 
-use super::activation::{Sqrt, Square};
+use super::activation::Square;
 use super::arithmetic::{Arithmetic, LARGER, PRODUCT, QUOTIENT, SMALLER, SUM, wrapped};
 use super::{Call, Lowered, Operator};
 use crate::error::{Result, ensure};
+use crate::kernels::elementwise::function;
 use crate::program::{BufferId, Program, Value};
 use crate::tensor::{DType, Lane};
 
@@ -20,7 +21,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         call.float_input(0)?;
         reduce(program, call, |program, x, axes| {
             let total = sum_of_squares(program, x, axes);
-            program.map(Sqrt, total)
+            program.map(NormRoot, total)
         })
     }),
     Operator::new("ReduceMax", 1..=2, ATTRIBUTES, |program, call| {
@@ -45,6 +46,13 @@ pub(super) const OPERATORS: &[Operator] = &[
         reduce(program, call, sum_of_squares)
     }),
 ];
+
+function! {
+    /// The square root of a sum of squares. A norm of zero has the gradient 0, as in PyTorch.
+    NormRoot,
+    |x| x.sqrt(),
+    Output |gradient, y| if y == 0.0 { 0.0 } else { gradient / (2.0 * y) }
+}
 
 /// Brings these axes of a value's buffer down to length 1.
 type Fold = fn(&mut Program, &Value, &[usize]) -> BufferId;

@@ -1,7 +1,7 @@
 //! Gradients against finite differences.
 
-use crate::support::{check_gradients, differentiate, random, spaced};
-use poprun_runtime::ndarray::arr1;
+use crate::support::{assert_close, check_gradients, differentiate, random, spaced};
+use poprun_runtime::ndarray::{arr1, arr2};
 use poprun_runtime::*;
 
 fn check_op(op: &str, shapes: &[&[usize]], attributes: Attributes) {
@@ -74,6 +74,16 @@ fn reductions_and_softmax() {
         check_op(op, &[&[3, 19]], Attributes::new());
         check_op(op, &[&[2, 3, 4]], Attributes::new().with("axis", 1));
     }
+}
+
+#[test]
+fn a_norm_of_zero_has_the_gradient_zero() {
+    let x = arr2(&[[0.0, 0.0], [3.0, 4.0]]).into_dyn();
+    let got = differentiate(&[x], &|builder, x| {
+        builder.op("ReduceL2", x, Attributes::new().with("axes", [1]))
+    });
+    let want = arr2(&[[0.0, 0.0], [0.6, 0.8]]).into_dyn() * &got.probe;
+    assert_close(&got.gradients[0], &want, 1e-6);
 }
 
 #[test]

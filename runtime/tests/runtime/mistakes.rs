@@ -38,6 +38,11 @@ fn the_builder_refuses_bad_ops() {
         builder.op("Softmax", &[x], Attributes::new().with("axis", 2)),
         &["Softmax", "axis 2"],
     );
+    let axes = builder.constant("axes", ndarray::arr1(&[0i64])).unwrap();
+    assert_refused(
+        builder.op("ReduceSum", &[x, axes], Attributes::new().with("axes", [1])),
+        &["ReduceSum", "not both"],
+    );
     assert_refused(builder.input("x", DType::F32, &[1]), &["`x`", "already"]);
     assert_refused(
         builder.input("huge", DType::F32, &[usize::MAX, 2]),
