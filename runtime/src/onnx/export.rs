@@ -119,12 +119,6 @@ impl Model {
         self.prune();
     }
 
-    fn append_constant(&mut self, stem: &str, value: crate::Tensor) -> String {
-        let name = self.fresh_name(stem);
-        self.add_constant(&name, value);
-        name
-    }
-
     /// Adds `op` in the form that ONNX gives it.
     fn add_standard(&mut self, mut op: Op, graph: &Graph) -> Result<()> {
         if OWN_LOSSES.contains(&op.op_type.as_str()) {
@@ -135,6 +129,8 @@ impl Model {
             op.inputs.resize(1, String::new());
             op.inputs.push(axes);
         }
+        // It is newer than the opset that is written, and concerns no type that we have.
+        op.attributes.0.remove("round_mode");
         if op.op_type == "Split" && op.input(1).is_empty() {
             op.attributes = op.attributes.with("num_outputs", op.outputs.len() as i64);
         }
@@ -148,7 +144,7 @@ impl Model {
         Ok(())
     }
 
-    /// It is newer than the opset that is written.
+    /// `Swish` is newer than the opset that is written.
     fn add_swish(&mut self, op: &Op, graph: &Graph) -> Result<()> {
         let (x, stem) = (op.input(0), format!("{}.part", op.output()));
         let alpha = self.append_scalar(

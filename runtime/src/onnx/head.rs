@@ -116,8 +116,7 @@ impl Model {
         match features.shape[1..] {
             [width] => (name.to_owned(), width),
             [_, width] => {
-                let first = self.fresh_name("head.token");
-                self.add_constant(&first, arr0(0i64));
+                let first = self.append_constant("head.token", arr0(0i64).into());
                 let along_tokens = Attributes::new().with("axis", 1);
                 (
                     self.append("Gather", &[name, &first], "head.features", along_tokens),
@@ -131,18 +130,5 @@ impl Model {
                 (rows, features.shape[1])
             }
         }
-    }
-
-    /// Adds an op, and returns the name of its output, which is like `stem`.
-    pub(super) fn append(
-        &mut self,
-        op_type: &str,
-        inputs: &[&str],
-        stem: &str,
-        attributes: Attributes,
-    ) -> String {
-        let output = self.fresh_name(stem);
-        self.add_node(op_type, inputs, &[&output], attributes);
-        output
     }
 }

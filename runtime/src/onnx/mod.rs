@@ -38,7 +38,7 @@ use std::sync::Arc;
 #[cfg(doc)]
 use crate::Graph;
 
-/// The opset of the models that are made here: the first to have all our ops.
+/// The opset of the models that are made here: the first to have `Gelu`.
 const OWN_OPSET: i64 = 20;
 /// The file format's version that came with that opset.
 const OWN_IR_VERSION: i64 = 9;
@@ -89,7 +89,7 @@ impl Port {
         &self.name
     }
 
-    /// The type of its elements.
+    /// The type of its elements. It is `F32` for an output that declares no type or no shape.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -147,6 +147,11 @@ impl Op {
 
     fn output(&self) -> &str {
         self.outputs.first().map_or("", String::as_str)
+    }
+
+    /// For an error message. Nodes need not have names, but their outputs do.
+    fn describe(&self) -> String {
+        format!("the {} that makes `{}`", self.op_type, self.output())
     }
 }
 
@@ -214,6 +219,9 @@ impl Model {
     }
 
     /// Adds an op after those that it reads from. An empty name leaves an optional input out.
+    ///
+    /// It is written to a file as it is given, so it must be an op of the model's opset. In place
+    /// of a `Constant`, use [`add_constant`](Self::add_constant).
     pub fn add_node(
         &mut self,
         op_type: &str,
@@ -267,6 +275,26 @@ impl Model {
         self.ops
             .retain(|op| op.outputs.iter().any(|output| needed.contains(output)));
         self.initializers.retain(|own| needed.contains(&own.name));
+    }
+
+    /// Adds an op, and returns the name of its output, which is like `stem`.
+    fn append(
+        &mut self,
+        op_type: &str,
+        inputs: &[&str],
+        stem: &str,
+        attributes: Attributes,
+    ) -> String {
+        let output = self.fresh_name(stem);
+        self.add_node(op_type, inputs, &[&output], attributes);
+        output
+    }
+
+    /// Adds a constant, and returns its name, which is like `stem`.
+    fn append_constant(&mut self, stem: &str, value: Tensor) -> String {
+        let name = self.fresh_name(stem);
+        self.add_constant(&name, value);
+        name
     }
 
     /// `stem`, or a name like it if that is taken.

@@ -177,13 +177,6 @@ impl Model {
     }
 }
 
-impl Op {
-    /// For an error message. Nodes need not have names, but their outputs do.
-    pub(super) fn describe(&self) -> String {
-        format!("the {} that makes `{}`", self.op_type, self.output())
-    }
-}
-
 fn read_port(info: &ValueInfo) -> Result<Port> {
     let tensor = info.kind.as_ref().and_then(|it| it.tensor_type.as_ref());
     let tensor = tensor.ok_or_else(|| invalid!("it is not a tensor"))?;

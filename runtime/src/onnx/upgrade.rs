@@ -69,6 +69,10 @@ impl Importer {
             ("Gemm", &[Some(a), ..]) if self.shape(a).len() != 2 && self.opset >= 29 => {
                 return Ok(vec![self.gemm_of_any_rank(op, a, inputs)?]);
             }
+            // With `spatial` off, it means the same or has weights of a shape that is refused.
+            ("BatchNormalization", _) if self.opset < 9 => {
+                attributes.0.remove("spatial");
+            }
             ("RoiAlign", _) if self.opset < 16 => {
                 attributes = attributes.with("coordinate_transformation_mode", "output_half_pixel");
             }

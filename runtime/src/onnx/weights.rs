@@ -33,7 +33,12 @@ impl Model {
         for op in &self.ops {
             let names = op.inputs.iter().map(String::as_str);
             match &op.op_type[..] {
-                "BatchNormalization" | "Conv" | "Gemm" | "LayerNormalization" | "MatMul"
+                "BatchNormalization"
+                | "Conv"
+                | "Gemm"
+                | "InstanceNormalization"
+                | "LayerNormalization"
+                | "MatMul"
                 | "PRelu" => of_layers.extend(names),
                 "Add" if names.clone().any(|name| products.contains(name)) => {
                     of_layers.extend(names);

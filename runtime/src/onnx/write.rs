@@ -68,7 +68,11 @@ impl Model {
                     "its inputs have too many symbolic sizes to work out its outputs' shapes"
                 );
             }
-            self.graph(&shapes)
+            self.graph(&shapes).map_err(|error| {
+                error.within(format_args!(
+                    "trying inputs of {shapes:?} to work out the outputs' shapes"
+                ))
+            })
         });
         let (first, second) = (first?, second?);
         let declare = |(index, port): (usize, &Port)| {

@@ -1,7 +1,7 @@
 //! ONNX files, sound and damaged, written field by field from the format's description.
 
 use crate::onnx_models::{classifier, predict};
-use crate::support::assert_refused;
+use crate::support::{assert_close, assert_refused};
 use poprun_runtime::ndarray::array;
 use poprun_runtime::onnx::Model;
 use poprun_runtime::*;
@@ -25,8 +25,20 @@ fn bytes(field: u64, value: impl AsRef<[u8]>) -> Vec<u8> {
 }
 
 fn node(op_type: &str, inputs: &[&str], output: &str) -> Vec<u8> {
-    let inputs = inputs.iter().flat_map(|name| bytes(1, name)).collect();
-    bytes(1, [inputs, bytes(2, output), bytes(4, op_type)].concat())
+    node_with(op_type, inputs, output, &[])
+}
+
+/// A node with attributes that are whole numbers.
+fn node_with(op_type: &str, inputs: &[&str], output: &str, attributes: &[(&str, u64)]) -> Vec<u8> {
+    let mut fields: Vec<_> = inputs.iter().map(|name| bytes(1, name)).collect();
+    fields.extend([bytes(2, output), bytes(4, op_type)]);
+    for &(name, value) in attributes {
+        fields.push(bytes(
+            5,
+            [bytes(1, name), number(3, value), number(20, 2)].concat(),
+        ));
+    }
+    bytes(1, fields.concat())
 }
 
 /// A float initializer with these further fields.
@@ -182,16 +194,49 @@ fn only_the_weights_of_layers_become_variables() -> Result<()> {
 
 #[test]
 fn an_old_softmax_runs_over_all_later_axes() -> Result<()> {
-    let axis = bytes(5, [bytes(1, "axis"), number(3, 0), number(20, 2)].concat());
-    let softmax = [bytes(
-        1,
-        [bytes(1, "x"), bytes(2, "y"), bytes(4, "Softmax"), axis].concat(),
-    )];
+    let softmax = [node_with("Softmax", &["x"], "y", &[("axis", 0)])];
     for (opset, share) in [(12, 0.125), (13, 0.25)] {
         let model = Model::from_bytes(&file(opset, &softmax))?;
         let y = predict(&model, ndarray::ArrayD::zeros(vec![4, 2]))?;
         assert!(y.iter().all(|&element| element == share), "{y}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_batch_norm_of_opset_7_may_say_that_it_is_spatial() -> Result<()> {
+    let tensor = |name, value| initializer(name, &[2], bytes(9, raw(&[value; 2])));
+    let inputs = ["x", "scale", "bias", "mean", "variance"];
+    let parts = [
+        tensor("scale", 3.0),
+        tensor("bias", 0.5),
+        tensor("mean", 1.0),
+        tensor("variance", 4.0),
+        node_with("BatchNormalization", &inputs, "y", &[("spatial", 1)]),
+    ];
+    let y = predict(
+        &Model::from_bytes(&file(7, &parts))?,
+        array![[3.0, -1.0]].into_dyn(),
+    )?;
+    assert_close(&y, &array![[3.5, -2.5]].into_dyn(), 1e-5);
+    Ok(())
+}
+
+#[test]
+fn a_normalisation_of_one_channel_keeps_its_weights() -> Result<()> {
+    let mut model = Model::new();
+    model.add_input("x", DType::F32, &[None, Some(1), Some(4)]);
+    model.add_weight("scale", array![1f32]);
+    model.add_weight("bias", array![0f32]);
+    model.add_node(
+        "InstanceNormalization",
+        &["x", "scale", "bias"],
+        &["y"],
+        Attributes::new(),
+    );
+    model.add_output("y");
+    let graph = Model::from_bytes(&model.to_bytes()?)?.graph(&[vec![2, 1, 4]])?;
+    assert_eq!(graph.variables().count(), 2);
     Ok(())
 }
 
