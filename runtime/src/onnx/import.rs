@@ -4,7 +4,7 @@ use super::rebatch::Original;
 use super::{Model, Op, Port};
 use crate::error::{Result, ensure, invalid};
 use crate::graph::Role;
-use crate::tensor::checked_len;
+use crate::tensor::{Words, checked_len};
 use crate::{Attributes, Builder, DType, Graph, Tensor, TensorId, VariableSettings};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,6 +21,8 @@ const WITH_OPTIONAL_OUTPUTS: [&str; 4] = [
 const MOST_GROWTH: usize = 1 << 12;
 /// So many elements are allowed however small those are.
 const ALWAYS_ALLOWED: usize = 1 << 22;
+/// All constants that ops make may together have the elements of this many such tensors.
+const MOST_LARGE_CONSTANTS: usize = 4;
 
 impl Model {
     /// The graph for inputs of these shapes, given in order and with their batch axis.
@@ -97,12 +99,16 @@ impl Model {
         }
         for own in &self.initializers {
             let (name, value) = (&own.name, Arc::clone(&own.value));
-            let role = if own.is_weight && value.dtype().is_float() {
+            let (dtype, shape) = (own.value.dtype(), own.value.shape());
+            let role = if own.is_weight {
+                ensure!(
+                    dtype.is_float(),
+                    "weight `{name}` holds {dtype}; use a float type, or a constant"
+                );
                 Role::Variable(value, VariableSettings::default())
             } else {
                 Role::Constant(value)
             };
-            let (dtype, shape) = (own.value.dtype(), own.value.shape());
             let id = importer.builder.add_tensor(name, dtype, shape, role)?;
             importer.define(name, id)?;
         }
@@ -170,6 +176,14 @@ impl Importer {
         self.builder.graph().tensors[id.index].dtype
     }
 
+    /// The elements of a constant of integers.
+    pub(super) fn ints(&self, id: TensorId) -> Option<Vec<i64>> {
+        match self.builder.graph().tensors[id.index].value()?.to_words() {
+            Words::Int(values) => Some(values),
+            Words::Float(_) => None,
+        }
+    }
+
     /// Adds an op without attributes.
     pub(super) fn plain(&mut self, op_type: &str, inputs: &[TensorId]) -> Result<TensorId> {
         self.builder.op(op_type, inputs, Attributes::new())
@@ -198,7 +212,7 @@ impl Importer {
         ensure!(
             graph
                 .size_limit
-                .is_none_or(|limit| self.folded / 4 <= limit),
+                .is_none_or(|limit| self.folded / MOST_LARGE_CONSTANTS <= limit),
             "the constants that the model computes are out of proportion to its inputs and weights"
         );
         Ok(())

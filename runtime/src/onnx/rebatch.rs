@@ -6,7 +6,7 @@
 use super::Op;
 use super::import::Importer;
 use crate::error::{Error, Result, ensure, invalid};
-use crate::{Attribute, Attributes, TensorId};
+use crate::{Attributes, TensorId};
 
 /// The model at the batch size that it was saved with.
 pub(super) struct Original {
@@ -112,22 +112,62 @@ impl Original {
         let now = importer.shape(importer.ids[op.output()]);
         let in_proportion =
             now.len() == before.len() && now[axis..] == self.grown(&before[axis..])?;
-        let named = match op.attributes.get("axis") {
-            Some(&Attribute::Int(named)) => named.rem_euclid(now.len() as i64) as usize,
-            _ => now.len() - 1,
-        };
-        let along_batch = match op.op_type.as_str() {
-            "Concat" | "CumSum" | "LogSoftmax" | "Softmax" => named == axis,
-            "LayerNormalization" => named <= axis,
-            "BatchNormalization" | "Conv" => axis != 0,
-            _ => false,
-        };
-        if in_proportion && !along_batch {
+        if in_proportion && !self.works_along(importer, op, axis, now.len()) {
             Ok(())
         } else {
             Err(mixes_samples())
         }
     }
+
+    /// Whether `op` combines, picks or reorders samples, which the shapes alone do not show. Its
+    /// result has `rank` axes, and the batch on `batch`.
+    fn works_along(&self, importer: &Importer, op: &Op, batch: usize, rank: usize) -> bool {
+        let attribute = |name, default| op.number(name).map_or(default, |value| value as i64);
+        let axis = |default| resolve(attribute("axis", default), rank);
+        let id = |index| importer.ids.get(op.input(index)).copied();
+        let ints = |index| {
+            id(index)
+                .and_then(|id| importer.ints(id))
+                .unwrap_or_default()
+        };
+        // A gather's indices count the positions of its data, whose rank may be another.
+        let data_rank = id(0).map_or(0, |data| importer.shape(data).len());
+        let data_batch = self.changed_axes(importer, op.input(0)).first().copied();
+        match op.op_type.as_str() {
+            "LogSoftmax" | "Softmax" if importer.opset < 13 => axis(1) <= batch,
+            "LogSoftmax" | "Softmax" => axis(-1) == batch,
+            "LayerNormalization" => axis(-1) <= batch,
+            "Concat" | "Split" => axis(0) == batch,
+            "CumSum" => ints(1).iter().any(|&axis| resolve(axis, rank) == batch),
+            "Tile" => ints(1).get(batch) != Some(&1),
+            "Trilu" => batch + 2 >= rank,
+            "Slice" => {
+                let axes = ints(3).into_iter().chain(0..);
+                axes.zip(ints(4))
+                    .any(|(axis, step)| step < 0 && resolve(axis, rank) == batch)
+            }
+            "Gather" | "GatherElements" => {
+                data_batch == Some(resolve(attribute("axis", 0), data_rank))
+            }
+            "GatherND" => {
+                let first = attribute("batch_dims", 0) as usize;
+                let depth = id(1).and_then(|indices| importer.shape(indices).last().copied());
+                data_batch.is_some_and(|axis| (first..first + depth.unwrap_or(0)).contains(&axis))
+            }
+            "Attention"
+            | "AveragePool"
+            | "BatchNormalization"
+            | "Conv"
+            | "InstanceNormalization"
+            | "MaxPool" => batch != 0,
+            _ => false,
+        }
+    }
+}
+
+/// An axis that the builder has accepted; a negative one counts from the end.
+fn resolve(axis: i64, rank: usize) -> usize {
+    axis.rem_euclid(rank as i64) as usize
 }
 
 fn mixes_samples() -> Error {

@@ -73,6 +73,75 @@ fn a_fixed_batch_whose_samples_would_mix_is_refused() {
 }
 
 #[test]
+fn a_fixed_batch_is_refused_only_by_an_op_that_works_along_it() {
+    // `x` is `[batch, 2, 2]`, and `rows` and `tuples` hold indices with the batch first.
+    let model = |op_type: &str, inputs: &[&str], attributes| {
+        let mut model = Model::new();
+        model.add_input("x", DType::F32, &[Some(2); 3]);
+        model.add_input("rows", DType::I64, &[Some(2); 3]);
+        model.add_input("tuples", DType::I64, &[Some(2), Some(1)]);
+        for value in [0i64, 1, -1, i64::MIN] {
+            model.add_constant(&value.to_string(), arr1(&[value]));
+        }
+        model.add_constant("first", arr0(0i64));
+        model.add_constant("longer", arr1(&[2i64, 1, 1]));
+        model.add_constant("wider", arr1(&[1i64, 2, 1]));
+        model.add_node("Transpose", &["x"], &["turned"], none());
+        model.add_node("Flatten", &["x"], &["flat"], none().with("axis", 2));
+        let outputs = if op_type == "Split" {
+            &["y", "z"][..]
+        } else {
+            &["y"]
+        };
+        model.add_node(op_type, inputs, outputs, attributes);
+        model.add_output("y");
+        model
+    };
+    let (axis, end) = (|axis: i64| none().with("axis", axis), &i64::MIN.to_string());
+    let cases: [(&str, &[&str], Attributes, bool); 19] = [
+        ("CumSum", &["x", "0"], none(), true),
+        ("CumSum", &["x", "1"], none(), false),
+        ("CumSum", &["turned", "0"], none(), false),
+        ("Gather", &["x", "tuples"], none(), true),
+        ("Gather", &["x", "first"], axis(-1), false),
+        ("Gather", &["wider", "tuples"], none(), false),
+        ("GatherElements", &["x", "rows"], none(), true),
+        ("GatherElements", &["x", "rows"], axis(1), false),
+        ("GatherND", &["x", "tuples"], none(), true),
+        (
+            "GatherND",
+            &["x", "tuples"],
+            none().with("batch_dims", 1),
+            false,
+        ),
+        ("Slice", &["x", "-1", end, "0", "-1"], none(), true),
+        ("Slice", &["x", "-1", end, "1", "-1"], none(), false),
+        ("Split", &["flat"], axis(0), true),
+        ("Split", &["flat"], axis(1), false),
+        ("Tile", &["x", "longer"], none(), true),
+        ("Tile", &["x", "wider"], none(), false),
+        ("Trilu", &["turned"], none(), true),
+        ("Trilu", &["x"], none(), false),
+        (
+            "MaxPool",
+            &["turned"],
+            none().with("kernel_shape", [2]).with("pads", [1, 0]),
+            true,
+        ),
+    ];
+    for (op_type, inputs, attributes, mixes) in cases {
+        eprintln!("{op_type} {inputs:?} {attributes:?}");
+        let shapes = [vec![4, 2, 2], vec![4, 2, 2], vec![4, 1]];
+        let outcome = model(op_type, inputs, attributes).graph(&shapes);
+        if mixes {
+            assert_refused(outcome, &[op_type, "mix the samples"]);
+        } else {
+            outcome.unwrap();
+        }
+    }
+}
+
+#[test]
 fn shape_arithmetic_is_folded_away() -> Result<()> {
     let mut model = Model::new();
     model.add_input("x", DType::F32, &[None, None, Some(4)]);
@@ -284,4 +353,21 @@ fn ops_of_our_own_are_exported_as_standard_ones() -> Result<()> {
         );
     }
     Ok(())
+}
+
+#[test]
+fn an_attribute_of_a_later_opset_is_not_exported() -> Result<()> {
+    let attributes = none().with("to", 10).with("round_mode", "up");
+    let graph = single_op("Cast", &[None], attributes).graph(&[vec![2]])?;
+    let exported = Model::from_graph(&graph)?.graph(&[vec![2]])?;
+    assert_eq!(*exported.nodes()[0].attributes(), none().with("to", 10));
+    Ok(())
+}
+
+#[test]
+fn a_weight_of_integers_is_refused() {
+    let mut model = single_op("Relu", &[None], none());
+    model.add_weight("counts", arr1(&[1i64, 2]));
+    model.add_output("counts");
+    assert_refused(model.graph(&[vec![1]]), &["`counts`", "float"]);
 }
