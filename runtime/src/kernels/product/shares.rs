@@ -45,18 +45,20 @@ impl Shares {
             .rev()
             .map(|each| (each * threads).div_ceil(batches))
         {
-            if rows >= count * LEAST_ROWS && (is_sparse || rows > columns) {
-                return along(0, count);
-            }
-            if columns >= count * LEAST_COLUMNS && !is_sparse {
-                let tapers = batches == 1 && count > threads;
-                // With an even number each, threads of one speed get the same sum.
-                let count = count.next_multiple_of(if tapers { 2 * threads } else { 1 });
-                return Self {
-                    tapers,
-                    ..along(1, count)
-                };
-            }
+            let axis = if rows >= count * LEAST_ROWS && (is_sparse || rows > columns) {
+                0
+            } else if columns >= count * LEAST_COLUMNS && !is_sparse {
+                1
+            } else {
+                continue;
+            };
+            let tapers = batches == 1 && count > threads;
+            // With an even number each, threads of one speed get the same sum.
+            let count = count.next_multiple_of(if tapers { 2 * threads } else { 1 });
+            return Self {
+                tapers,
+                ..along(axis, count)
+            };
         }
         let count = threads.div_ceil(batches);
         along(
