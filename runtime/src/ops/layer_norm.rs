@@ -53,10 +53,11 @@ fn normalize(
     bias: Option<&Value>,
 ) -> Lowered {
     let (dtype, x) = (call.float_type()?, call.input(0)?);
-    let kernel = Standardize {
+    let mut kernel = Standardize {
         axis,
         len: x.shape[axis..].iter().product(),
         epsilon: call.float("epsilon", 1e-5)?,
+        is_affine: false,
     };
     ensure!(kernel.len > 0, "it cannot normalise over an empty axis");
     let mut per_row = x.shape.clone();
@@ -64,12 +65,19 @@ fn normalize(
     let dense = program.dense(x);
     let outputs =
         [&x.shape, &per_row, &per_row].map(|shape| program.add_buffer(Lane::Float, shape));
-    program.push(kernel, &[dense], &outputs);
-
-    let standard = program.value(outputs[0], dtype);
-    let mut result = combine(program, Mul, &standard, scale)?;
-    if let Some(bias) = bias {
-        result = combine(program, Add, &result, bias)?;
+    let mut result = program.value(outputs[0], dtype);
+    // The gradients need the rows as they are before the scale and the bias.
+    let is_row = |it: &Value| it.shape == x.shape[axis..];
+    if let Some(bias) = bias.filter(|bias| !program.is_training && is_row(scale) && is_row(bias)) {
+        let inputs = [dense, program.dense(scale), program.dense(bias)];
+        kernel.is_affine = true;
+        program.push(kernel, &inputs, &outputs);
+    } else {
+        program.push(kernel, &[dense], &outputs);
+        result = combine(program, Mul, &result, scale)?;
+        if let Some(bias) = bias {
+            result = combine(program, Add, &result, bias)?;
+        }
     }
     ensure!(
         result.shape == x.shape,
@@ -84,18 +92,26 @@ struct Standardize {
     axis: usize,
     len: usize,
     epsilon: f32,
+    /// Whether inputs 1 and 2 are a row to multiply the result by, and one to add to that.
+    is_affine: bool,
 }
 
 impl Standardize {
     #[inline(always)]
-    fn row(&self, input: &[f32], output: &mut [f32]) -> (f32, f32) {
+    fn row(&self, input: &[f32], affine: Option<[&[f32]; 2]>, output: &mut [f32]) -> (f32, f32) {
         let mean = sum(input) / self.len as f32;
         for (y, x) in output.iter_mut().zip(input) {
             *y = x - mean;
         }
         let inverse = 1.0 / (sum_of_squares(output) / self.len as f32 + self.epsilon).sqrt();
-        for y in output {
-            *y *= inverse;
+        if let Some([scales, biases]) = affine {
+            for ((y, scale), bias) in output.iter_mut().zip(scales).zip(biases) {
+                *y = *y * inverse * scale + bias;
+            }
+        } else {
+            for y in output {
+                *y *= inverse;
+            }
         }
         (mean, inverse)
     }
@@ -108,6 +124,7 @@ impl Standardize {
 impl Kernel for Standardize {
     fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
         let (input, len) = (inputs.get::<f32>(0), self.len);
+        let affine = self.is_affine.then(|| [inputs.get(1), inputs.get(2)]);
         let rows = context.chunk_len(input.len(), len, 2) / len;
         let chunks = input
             .chunks(rows * len)
@@ -119,7 +136,7 @@ impl Kernel for Standardize {
             .for_each(work, |((input, output), (means, inverses)), _| {
                 vectorized!(context.isa, {
                     for (row, (x, y)) in input.chunks(len).zip(output.chunks_mut(len)).enumerate() {
-                        (means[row], inverses[row]) = self.row(x, y);
+                        (means[row], inverses[row]) = self.row(x, affine, y);
                     }
                 });
             });
