@@ -44,6 +44,7 @@ impl Rows {
         }
     }
 
+    #[inline]
     fn at(&self, position: Position) -> usize {
         match *self {
             Self::Single => 0,
@@ -180,6 +181,7 @@ struct View<'a> {
 }
 
 impl View<'_> {
+    #[inline]
     fn bytes(&self, index: usize) -> *mut [u8] {
         let place = self.places[index];
         let area = &self.memory.areas[place.area.0];

@@ -9,12 +9,14 @@ use super::pack::{are_finite, pack};
 use super::sweep::{DEPTH, Sweep, VECTORS, nonzero_bits};
 use super::task::{Panels, Task, even_pieces, pieces};
 use super::vector::{Vector, prefetch_all};
-use crate::kernels::threads::Scratch;
+use crate::kernels::threads::{SCRATCH_LEN, Scratch};
 use std::ops::Range;
 
 /// Rows and columns that are finished together, so that their sums stay in the L2 cache.
 const GROUP_ROWS: usize = 128;
 const GROUP_COLUMNS: usize = 512;
+/// Sums that are written once need no cache, so more rows can share each copy of a span.
+const SINGLE_PASS_ROWS: usize = 512;
 /// Multiply-adds below which a look at the operand would cost more than it could save.
 const LEAST_WORK: usize = 1 << 18;
 const LEAST_COLUMNS: usize = 64;
@@ -39,7 +41,7 @@ pub(super) fn pays(part: &Part, left: &[f32]) -> bool {
         });
         left[offsets.iter().sum::<usize>()] == 0.0
     };
-    (1..=SAMPLES).filter(is_zero).count() as u32 >= SAMPLES / 3
+    (1..=SAMPLES).filter(is_zero).count() as u32 >= SAMPLES / 4
 }
 
 impl Task<'_> {
@@ -54,12 +56,19 @@ impl Task<'_> {
         scratch: &mut Scratch,
     ) -> usize {
         const { assert!(SPAN == VECTORS * V::LANES) };
+        const { assert!((SPAN + SINGLE_PASS_ROWS) * DEPTH <= SCRATCH_LEN) };
         if !self.is_sparse {
             return 0;
         }
         let (start, count) = (self.columns.start, self.columns.len() / SPAN * SPAN);
+        let is_single_pass = self.part.b.rows.len() <= DEPTH && self.finish.is_empty();
+        let most_rows = if is_single_pass {
+            SINGLE_PASS_ROWS
+        } else {
+            GROUP_ROWS
+        };
         for columns in pieces(start..start + count, GROUP_COLUMNS) {
-            for rows in even_pieces(self.rows.clone(), GROUP_ROWS) {
+            for rows in even_pieces(self.rows.clone(), most_rows) {
                 // SAFETY: the caller's contract; the group lies in the task's rectangle.
                 unsafe {
                     let group = [rows.clone(), columns.clone()];
@@ -83,7 +92,7 @@ impl Task<'_> {
         let Part { a, c, .. } = self.part;
         let (a_rows, c_rows) = (&a.rows[rows.clone()], &c.rows[rows]);
         let (room, left) = scratch.0.split_at_mut(DEPTH * SPAN);
-        let mut masks = [0; GROUP_ROWS];
+        let mut masks = [0; SINGLE_PASS_ROWS];
         let mut done = 0;
         for terms in self.runs.iter().flat_map(|run| pieces(run.clone(), DEPTH)) {
             pack::<DEPTH>(self.left, a_rows, &a.columns[done..][..terms.len()], left);
