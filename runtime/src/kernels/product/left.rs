@@ -41,19 +41,18 @@ impl<'a> Left<'a> {
             && columns >= 64
     }
 
-    /// Asks for row `index` of the next strip. A contiguous one is returned instead, for the tile
-    /// to ask for bit by bit: many requests at once would hold its own loads up.
+    /// Where row `index` of the next strip starts.
     #[inline(always)]
-    pub(super) fn prefetch_upcoming(&self, index: usize) -> Option<*const f32> {
+    pub(super) fn upcoming_row(&self, index: usize) -> Option<*const f32> {
         let &row = self.upcoming.get(index).filter(|_| index < TILE_ROWS)?;
-        let row = self.elements.as_ptr().wrapping_add(row as usize);
-        if self.is_contiguous {
-            return Some(row);
-        }
+        Some(self.elements.as_ptr().wrapping_add(row as usize))
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_row(&self, row: *const f32) {
         for &offset in self.depth.iter().step_by(LINE_LEN) {
             prefetch(row.wrapping_add(offset as usize));
         }
-        None
     }
 
     /// Strip `index` of what [`gather`] wrote.

@@ -1,7 +1,7 @@
 //! Lays the right operand out as panels: a few columns wide, one row after another.
 
 use super::layout::{Matrices, Offsets, Part};
-use super::vector::transposed;
+use super::vector::{LINE_LEN, transposed};
 use crate::error::Result;
 use crate::kernels::isa::vectorized;
 use crate::program::{Context, Inputs, Kernel, Outputs};
@@ -10,7 +10,7 @@ use std::ops::Range;
 /// The side of the squares that are transposed in registers.
 const SQUARE: usize = 4;
 /// The shortest stretch of a row that is copied as a whole.
-const STRETCH: usize = 16;
+const STRETCH: usize = LINE_LEN;
 
 #[inline(always)]
 fn are_neighbours(offsets: &[u32]) -> bool {

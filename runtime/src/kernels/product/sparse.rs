@@ -179,34 +179,32 @@ impl Task<'_> {
         room: &mut [f32],
     ) -> bool {
         let (b, room) = (&self.part.b, &mut room[..terms.len() * SPAN]);
-        let (next_rows, next_columns) = (&b.rows[next.0..], &b.columns[next.1..][..SPAN]);
-        let next_rows = &next_rows[..next_rows.len().min(DEPTH)];
-        // The next span is asked for in stretches of `len`, along its rows or its columns.
-        let (is_finite, (first, stretches, len)) = if b.columns.is_contiguous() {
-            let (source, rows) = (&self.right[column..], &b.rows[terms]);
+        let (rows, along_rows) = (&b.rows[terms], b.columns.is_contiguous());
+        let is_finite = if along_rows {
             // SAFETY: the CPU has `V`.
-            let is_finite = unsafe { copy_finite::<V, SPAN>(source, rows, room) };
-            (is_finite, (next.1, next_rows, SPAN))
+            unsafe { copy_finite::<V, SPAN>(&self.right[column..], rows, room) }
         } else {
-            pack::<SPAN>(
-                self.right,
-                &b.rows[terms],
-                &b.columns[column..][..SPAN],
-                room,
-            );
-            let stretches = if b.rows.is_contiguous() {
-                next_columns
-            } else {
-                &[]
-            };
-            (are_finite(room), (next.0, stretches, DEPTH))
+            pack::<SPAN>(self.right, rows, &b.columns[column..][..SPAN], room);
+            are_finite(room)
+        };
+        // The next span is asked for in stretches: its rows or its columns, if either is one.
+        let (next_term, next_column) = next;
+        let (first, stretches) = if along_rows {
+            (
+                next_column,
+                &b.rows[next_term..b.rows.len().min(next_term + DEPTH)],
+            )
+        } else if b.rows.is_contiguous() {
+            (next_term, &b.columns[next_column..][..SPAN])
+        } else {
+            (0, &[][..])
         };
         let source = self.right.as_ptr().wrapping_add(first);
         let ask_ahead = move |index: usize| {
             if let Some(&offset) = stretches.get(index) {
                 let start = source.wrapping_add(offset as usize);
                 // With a constant length, the loop unrolls.
-                match len == SPAN {
+                match along_rows {
                     true => prefetch_all(start, SPAN),
                     false => prefetch_all(start, DEPTH),
                 }

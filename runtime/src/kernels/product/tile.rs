@@ -43,8 +43,13 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
         let b = &block.panels.elements[panel * block.panels.stride..][..block.depth.len() * WIDTH];
         let width = WIDTH.min(block.columns.len() - first);
         let c = c.map(|row| row.wrapping_add(first));
-        // Each tile asks for a row of the next strip, and for the place of its own sums.
-        let next = left.prefetch_upcoming(panel).unwrap_or(a[0]);
+        // Each tile asks for a row of the next strip, and for the place of its own sums. It asks
+        // for a contiguous row bit by bit, as many requests at once would hold its own loads up.
+        let next = left.upcoming_row(panel);
+        if let Some(row) = next.filter(|_| !left.is_contiguous) {
+            left.prefetch_row(row);
+        }
+        let next = next.unwrap_or(a[0]);
         c.iter().for_each(|&row| prefetch(row));
         // A tile that ends inside a vector goes through `staging`, so as not to touch what follows.
         let ragged = !width.is_multiple_of(V::LANES);
