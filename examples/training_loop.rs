@@ -46,12 +46,8 @@ fn main() -> anyhow::Result<()> {
 
     // A replica's samples depend on the step and its own number, not on the instance that holds it.
     let replicas = topology.num_total_replicas();
-    let batching = Batching {
-        batch_size: BATCH_SIZE,
-        accumulation: 1,
-        replicas,
-        drop_remainder: true,
-    };
+    let mut batching = Batching::new(BATCH_SIZE, replicas);
+    batching.drop_remainder = true;
     let order = TrainingOrder::new(SAMPLES, 0, batching)?;
     for step in 0..500 {
         let samples = topology

@@ -98,12 +98,8 @@ impl TrainingOrder {
         replicas: usize,
         drop_remainder: bool,
     ) -> PyResult<Self> {
-        let batching = Batching {
-            batch_size,
-            accumulation: 1,
-            replicas,
-            drop_remainder,
-        };
+        let mut batching = Batching::new(batch_size, replicas);
+        batching.drop_remainder = drop_remainder;
         let order = shard::TrainingOrder::new(samples, seed, batching);
         order.map(Self).map_err(exception)
     }

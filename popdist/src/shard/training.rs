@@ -5,6 +5,7 @@ use crate::{Error, Result};
 
 /// The shape of a global batch: `accumulation` × `replicas` micro-batches, in that order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Batching {
     /// The samples in one replica's micro-batch.
     pub batch_size: usize,
@@ -16,6 +17,18 @@ pub struct Batching {
     pub drop_remainder: bool,
 }
 
+impl Batching {
+    /// One micro-batch for each replica in a step, and a short last batch is kept.
+    pub fn new(batch_size: usize, replicas: usize) -> Self {
+        Self {
+            batch_size,
+            accumulation: 1,
+            replicas,
+            drop_remainder: false,
+        }
+    }
+}
+
 /// The order of training data, which depends on replicas and never on instances.
 ///
 /// Each epoch is one shuffle, a function of the seed and the epoch, and each step takes the next
@@ -25,8 +38,7 @@ pub struct Batching {
 /// ```
 /// use popdist::shard::{Batching, TrainingOrder};
 ///
-/// let batching = Batching { batch_size: 4, accumulation: 1, replicas: 2, drop_remainder: false };
-/// let order = TrainingOrder::new(10, 0, batching)?;
+/// let order = TrainingOrder::new(10, 0, Batching::new(4, 2))?;
 /// assert_eq!(order.steps_per_epoch(), 2);
 /// assert_eq!(order.micro_batch(1, 0, 0).len(), 2);
 /// assert_eq!(order.micro_batch(1, 0, 1).len(), 0);

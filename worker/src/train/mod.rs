@@ -97,12 +97,12 @@ fn prepare<'a>(
     let objective = options
         .objective
         .objective(&model.graph, data.train.target())?;
-    let batching = Batching {
-        batch_size: options.batch_size,
-        accumulation: options.gradient_accumulation,
-        replicas: communicator.topology().num_total_replicas(),
-        drop_remainder: options.drop_remainder,
-    };
+    let mut batching = Batching::new(
+        options.batch_size,
+        communicator.topology().num_total_replicas(),
+    );
+    batching.accumulation = options.gradient_accumulation;
+    batching.drop_remainder = options.drop_remainder;
     let feed = Feed::new(
         &data.train,
         &objective,
