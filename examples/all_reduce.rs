@@ -16,7 +16,7 @@ fn main() -> popdist::Result<ExitCode> {
     let communicator = popdist::init()?;
     if let Err(error) = sum_rows(&communicator) {
         // The job's first error is printed once, however many instances report one.
-        communicator.report_error(&error.to_string(), false);
+        communicator.report_error(&error.to_string());
         return Ok(ExitCode::FAILURE);
     }
     Ok(ExitCode::SUCCESS)

@@ -22,7 +22,7 @@ fn main() -> Result<ExitCode> {
     Ok(train(&communicator).unwrap_or_else(|error| {
         // The job prints its first error, once. A lost peer comes first, and is retried; any
         // other error of this program would only happen again.
-        communicator.report_error(&format!("{error:#}"), true);
+        communicator.report_bad_input(&format!("{error:#}"));
         ExitCode::FAILURE
     }))
 }

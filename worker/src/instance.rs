@@ -51,8 +51,10 @@ impl Instance {
             }
             Err(Err(error)) => {
                 // Only a fault between instances may be gone after a restart.
-                let bad_input = !error.chain().any(is_transient);
-                communicator.report_error(&format!("{error:#}"), bad_input);
+                match error.chain().any(is_transient) {
+                    true => communicator.report_error(&format!("{error:#}")),
+                    false => communicator.report_bad_input(&format!("{error:#}")),
+                }
                 ExitCode::FAILURE
             }
         }

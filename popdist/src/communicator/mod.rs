@@ -198,12 +198,16 @@ impl Communicator {
     /// Fails the job with a fatal error, and sees to it that the user reads the first one once.
     ///
     /// Call it for any fatal error, knock-on errors included, and print nothing yourself.
-    /// `bad_input` tells the launcher that a restart would not help.
-    pub fn report_error(&self, message: &str, bad_input: bool) {
-        let kind = match bad_input {
-            true => FailureKind::BadInput,
-            false => FailureKind::Error,
-        };
+    pub fn report_error(&self, message: &str) {
+        self.report(FailureKind::Error, message);
+    }
+
+    /// Like [`report_error`](Self::report_error), for an error that a restart would not mend.
+    pub fn report_bad_input(&self, message: &str) {
+        self.report(FailureKind::BadInput, message);
+    }
+
+    fn report(&self, kind: FailureKind, message: &str) {
         let session = self.session();
         let shortened: String = message.chars().take(REPORT_CHARS_MAX).collect();
         let (first, is_shared) = session.fail(Failure::new(kind, session.index(), shortened));

@@ -28,7 +28,7 @@ fn instance() {
     setrlimit(Resource::RLIMIT_NOFILE, 1024, 1024).unwrap();
     let communicator = popdist::init().unwrap();
     if let Err(error) = play(&role, &communicator) {
-        communicator.report_error(&error.to_string(), false);
+        communicator.report_error(&error.to_string());
         std::process::exit(1);
     }
     // Not dropping the communicator is no death.
@@ -53,7 +53,7 @@ fn play(role: &str, communicator: &Communicator) -> popdist::Result<()> {
             }
         }
         "bad input" => {
-            communicator.report_error("no such file", true);
+            communicator.report_bad_input("no such file");
             std::process::exit(2)
         }
         "no shared memory" => {
