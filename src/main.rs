@@ -33,7 +33,7 @@ fn run(request: Request) -> Result<ExitCode, Box<dyn Error>> {
 
 fn run_job(options: Options, job: Job, program: Program) -> Result<ExitCode, Box<dyn Error>> {
     job.validate()?;
-    if job.is_local() {
+    if job.is_local() && !options.dry_run {
         let topology = poprun_launcher::topology(options)?;
         return Ok(poprun_worker::run_locally(job, &topology));
     }

@@ -22,6 +22,8 @@ fn the_page_stands_alone_and_names_stay_text() {
     let job = "--num-instances 2 train --json --data data.csv --holdout 0.25 --batch-size 4 --output <b>run --resume";
     sandbox.result(&format!("{job} --epochs 2"));
     sandbox.result(&format!("{job} --epochs 4"));
+    assert_eq!(sandbox.run("--dry-run report <b>run").status, 0);
+    assert!(!sandbox.path("<b>run/report.html").exists());
     assert_eq!(sandbox.run("report <b>run").status, 0);
 
     let page = fs::read_to_string(sandbox.path("<b>run/report.html")).unwrap();

@@ -49,7 +49,7 @@ pub struct Options {
 
     /// Check the options, print the layout and start nothing
     #[arg(long)]
-    pub(crate) dry_run: bool,
+    pub dry_run: bool,
 
     /// Hosts to spread the instances over: a,b or node[1-4] or a:SLOTS
     #[arg(short = 'H', long, value_name = "A,B", help_heading = "Hosts")]
