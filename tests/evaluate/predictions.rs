@@ -112,6 +112,9 @@ fn a_failed_job_harms_no_file() {
             .fails_once_with(message)
     };
     refused("./data.csv", "would overwrite the data");
+    workspace
+        .run("predict --model mlp --data . --output data.csv")
+        .fails_once_with("a file in the --data folder");
     refused("absent/out.csv", "cannot write absent/out.csv");
     refused("out.txt", ".npy, .npz or .csv");
     assert_eq!(workspace.read("data.csv"), data);

@@ -41,11 +41,19 @@ impl Options {
     pub fn validate(&self) -> Result<(), String> {
         let real = |path: &Path| path.canonicalize().ok();
         let data = self.common.data.data.as_deref().and_then(real);
-        if data.is_some() && data == real(&self.output) {
-            let output = self.output.display();
-            return Err(format!("--output {output} would overwrite the data"));
+        let (Some(data), Some(existing)) = (data, real(&self.output)) else {
+            return Ok(());
+        };
+        let output = self.output.display();
+        if existing == data {
+            Err(format!("--output {output} would overwrite the data"))
+        } else if existing.starts_with(data) {
+            Err(format!(
+                "--output {output} would overwrite a file in the --data folder: remove it first, or write elsewhere"
+            ))
+        } else {
+            Ok(())
         }
-        Ok(())
     }
 
     /// What the file holds, and the tensors that it is made from.
