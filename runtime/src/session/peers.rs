@@ -6,6 +6,9 @@ use crate::trace::{Phase, Recorder, Work};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+/// Tables with an entry for each replica stay small.
+const MAX_REPLICAS: usize = 1 << 20;
+
 /// Serves the sets that lie within this instance by itself, and the others over the link.
 pub(super) struct Peers {
     link: Box<dyn Link>,
@@ -22,6 +25,10 @@ impl Peers {
         ensure!(
             !local.is_empty() && local.end <= total,
             "an instance needs at least one of the job's {total} replicas, but holds {local:?}"
+        );
+        ensure!(
+            total <= MAX_REPLICAS,
+            "a job has at most {MAX_REPLICAS} replicas, not {total}"
         );
         Ok(Self {
             link,

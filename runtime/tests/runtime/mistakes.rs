@@ -124,6 +124,10 @@ fn sessions_refuse_bad_settings_and_inputs() {
         &["threads"],
     );
     assert_refused(
+        InferenceSession::new(&graph, DataFlow::new(1), plain(), Local::new(usize::MAX)),
+        &["at most 1048576 replicas"],
+    );
+    assert_refused(
         InferenceSession::new(&graph, DataFlow::new(1), plain(), Local::new(0)),
         &["replicas"],
     );
