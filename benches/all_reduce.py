@@ -9,6 +9,7 @@ import argparse
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import harness
@@ -22,14 +23,13 @@ Seconds = dict[int, float]
 
 
 def race(commands: dict[str, Command], runs: int) -> dict[str, Seconds]:
-    samples: dict[str, dict[int, list[float]]] = {name: {} for name in commands}
-    for _ in range(runs):
-        for name, command in commands.items():
-            for line in harness.json_lines(command):
-                samples[name].setdefault(int(line["bytes"]), []).append(line["seconds"])
+    def timer(command: Command) -> Callable[[], Seconds]:
+        return lambda: {int(it["bytes"]): it["seconds"] for it in harness.json_lines(command)}
+
+    turns = harness.take_turns({name: timer(it) for name, it in commands.items()}, runs)
     return {
-        name: {size: statistics.median(times) for size, times in by_size.items()}
-        for name, by_size in samples.items()
+        name: {size: statistics.median(it[size] for it in timings) for size in timings[0]}
+        for name, timings in turns.items()
     }
 
 

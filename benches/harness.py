@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 BENCHES = Path(__file__).resolve().parent
 ROOT = BENCHES.parent
@@ -17,7 +17,8 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 Command = Sequence[str | int | Path]
 Json = dict[str, Any]
-Contenders = Mapping[str, Callable[[], float]]
+T = TypeVar("T")
+Contenders = Mapping[str, Callable[[], T]]
 
 
 def build(*options: str) -> Path:
@@ -68,13 +69,13 @@ def result(command: Command) -> Json:
     return json_lines(command)[-1]
 
 
-def take_turns(contenders: Contenders, rounds: int) -> dict[str, tuple[float, ...]]:
+def take_turns(contenders: Contenders[T], rounds: int) -> dict[str, tuple[T, ...]]:
     """Runs the contenders in turn, so that a slow spell of the machine hits them all."""
     table = [[measure() for measure in contenders.values()] for _ in range(rounds)]
     return dict(zip(contenders, zip(*table, strict=True), strict=True))
 
 
-def medians(contenders: Contenders, rounds: int) -> dict[str, float]:
+def medians(contenders: Contenders[float], rounds: int) -> dict[str, float]:
     return {name: statistics.median(runs) for name, runs in take_turns(contenders, rounds).items()}
 
 
