@@ -220,7 +220,8 @@ impl Trainer<'_> {
     }
 }
 
-/// The loss comes before an update, so it cannot show that the last one went wrong.
+/// The loss comes before an update, so it cannot show that the last one went wrong. An
+/// infinity passes, since an imported mask may hold some.
 fn ensure_no_nan(tensors: &NamedTensors, step: u64) -> Result<()> {
     // With no early exit, the loops vectorise.
     let has_nan = |tensor: &Tensor| match tensor {
