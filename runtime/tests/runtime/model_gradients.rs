@@ -1,6 +1,6 @@
 //! The gradients of the ops that imported models use, against finite differences.
 
-use crate::support::{check_gradients, random, spaced};
+use crate::support::{bits, check_gradients, differentiate, machines, random, spaced};
 use poprun_runtime::ndarray::{ArrayD, arr0, arr1, arr2};
 use poprun_runtime::*;
 use std::collections::HashMap;
@@ -175,6 +175,24 @@ fn windows_that_keep_channels_apart() {
     // Enough channels for every width of strip.
     let values = [random(&[1, 85, 3], 1), random(&[85, 1, 2], 2)];
     check("Conv", &values, &[], none().with("group", 85));
+}
+
+#[test]
+fn layer_norm_has_the_same_bits_in_inference_as_in_training() {
+    let values = [random(&[3, 2, 45], 1), random(&[45], 2), random(&[45], 3)];
+    let normalize = |builder: &mut Builder, x: &[_]| builder.op("LayerNormalization", x, none());
+    let trained = differentiate(&values, &normalize).output;
+    let mut builder = Builder::new();
+    let ids = ["x", "scale", "bias"].into_iter().zip(values);
+    let ids = Vec::from_iter(ids.map(|(name, value)| builder.variable(name, value).unwrap()));
+    let y = normalize(&mut builder, &ids).unwrap();
+    let graph = builder.finish();
+    for options in machines() {
+        let flow = DataFlow::new(1).anchor(y, AnchorKind::All);
+        let mut session = InferenceSession::new(&graph, flow, options, Local::new(1)).unwrap();
+        session.run().unwrap();
+        assert_eq!(bits(&session.anchor(y).unwrap().to_f32()), bits(&trained));
+    }
 }
 
 #[test]

@@ -10,8 +10,9 @@ fn plain_product(a: ArrayViewD<f32>, b: ArrayViewD<f32>) -> ArrayD<f32> {
     })
 }
 
-/// Around the edges of tiles, vectors, panels and blocks.
-const SIZES: [[usize; 3]; 10] = [
+/// Around the edges of tiles, vectors, panels, blocks and the shares of threads.
+const SIZES: [[usize; 3]; 11] = [
+    [1000, 90, 150],
     [100, 101, 99],
     [1, 1, 1],
     [1, 700, 33],
@@ -25,7 +26,8 @@ const SIZES: [[usize; 3]; 10] = [
 ];
 
 /// Large enough to leave out zeros, and around the edges of that path's masks and groups.
-const SPARSE_SIZES: [[usize; 3]; 4] = [
+const SPARSE_SIZES: [[usize; 3]; 5] = [
+    [1030, 60, 210],
     [64, 128, 128],
     [131, 70, 300],
     [9, 333, 650],
