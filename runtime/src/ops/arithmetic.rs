@@ -4,7 +4,7 @@ use super::activation::{Abs, Clamp, Floor, Log, Neg, Sqrt, Square, map};
 use super::cast::convert;
 use super::{Call, Lowered, MANY, Operator};
 use crate::error::{Result, ensure};
-use crate::kernels::elementwise::{Add, Div, Mul, Pair, Relu, Scale, function, pair};
+use crate::kernels::elementwise::{Add, Div, Mul, Pair, Scale, function, pair};
 use crate::kernels::math;
 use crate::program::{Backward, BufferId, Program, Value};
 use crate::tensor::{DType, Lane};
@@ -68,9 +68,16 @@ pair! { Modulus, |a, b| {
     let rest = a % b;
     (if rest != 0.0 && (rest < 0.0) != (b < 0.0) { rest + b } else { rest }).copysign(b)
 }, |program, flow| remainder_gradients(program, flow) }
+pair! { ParametricRelu, |x, slope| if x > 0.0 { x } else { x * slope }, |program, flow| {
+    let (x, slope) = (flow.inputs[0], flow.inputs[1]);
+    let below_zero = program.map(Clamp { low: f32::NEG_INFINITY, high: 0.0 }, x);
+    let steepness = program.zip(Steepness, x, slope);
+    [steepness, below_zero].map(|factor| program.zip(Mul, flow.gradient(), factor))
+}}
 
 // These serve gradients alone, which are not differentiated again.
 pair! { Above, |a, b| if a == b { 0.5 } else { f32::from(a > b) }, |_, _flow| unreachable!() }
+pair! { Steepness, |x, slope| if x > 0.0 { 1.0 } else { slope }, |_, _flow| unreachable!() }
 pair! { ZeroOrProduct, |a, b| if a == 0.0 { 0.0 } else { a * b }, |_, _flow| unreachable!() }
 
 function! { Cube, |x| x * x * x, Input |gradient, x| gradient * 3.0 * x * x }
@@ -228,19 +235,12 @@ fn clip(program: &mut Program, call: &Call) -> Lowered {
 fn parametric_relu(program: &mut Program, call: &Call) -> Lowered {
     call.float_type()?;
     let x = call.input(0)?;
-    let positive = program.map(Relu, x.buffer);
-    let negative = x.with_buffer(program.zip(Sub, x.buffer, positive));
-    let sloped = combine(program, Mul, &negative, call.input(1)?)?;
+    let result = combine(program, ParametricRelu, x, call.input(1)?)?;
     ensure!(
-        sloped.shape == x.shape,
+        result.shape == x.shape,
         "the slope must broadcast to the input"
     );
-    Ok(vec![combine(
-        program,
-        Add,
-        &x.with_buffer(positive),
-        &sloped,
-    )?])
+    Ok(vec![result])
 }
 
 fn power(program: &mut Program, call: &Call) -> Lowered {

@@ -87,6 +87,17 @@ fn a_norm_of_zero_has_the_gradient_zero() {
 }
 
 #[test]
+fn a_parametric_relu_passes_infinities_on() {
+    let x = arr1(&[f32::INFINITY, 2.0, -2.0, f32::NEG_INFINITY]).into_dyn();
+    let got = differentiate(&[x, arr1(&[0.25; 4]).into_dyn()], &|builder, x| {
+        builder.op("PRelu", x, Attributes::new())
+    });
+    let want = arr1(&[f32::INFINITY, 2.0, -0.5, f32::NEG_INFINITY]);
+    assert_eq!(got.output, want.into_dyn());
+    assert_eq!(got.gradients[0], got.probe * arr1(&[1.0, 1.0, 0.25, 0.25]));
+}
+
+#[test]
 fn a_nan_fills_its_own_row_of_a_softmax() {
     let mut x = random(&[4, 37], 1);
     for (row, column) in [(0, 0), (1, 20), (2, 36)] {
