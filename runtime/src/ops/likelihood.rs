@@ -7,7 +7,8 @@ use super::softmax::softmax;
 use super::{Call, Operator};
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Mul, pair};
-use crate::program::{Program, Value};
+use crate::program::{Context, Inputs, Kernel, Outputs, Program, Value};
+use crate::tensor::Lane;
 
 const ATTRIBUTES: &[&str] = &["ignore_index", "reduction"];
 
@@ -48,7 +49,9 @@ fn likelihood_loss(program: &mut Program, call: &Call, logarithms: &Value) -> Re
         None => program.integer(1),
     };
     let (first_class, zero) = (program.integer(0), program.scalar(0.0));
-    let valid = given.with_buffer(program.select(counts, given.buffer, first_class));
+    let counted = program.select(counts, given.buffer, first_class);
+    let stored = program.shape(counted);
+    let valid = given.with_buffer(program.emit(Labels { classes }, &[counted], Lane::Int, &stored));
 
     let class_weights = match call.optional(2) {
         Some(weights) => {
@@ -78,6 +81,25 @@ fn likelihood_loss(program: &mut Program, call: &Call, logarithms: &Value) -> Re
         }
     };
     Ok(program.value(result, logarithms.dtype))
+}
+
+/// Passes on labels that name a class. A gather would count a negative one from the end.
+struct Labels {
+    classes: usize,
+}
+
+impl Kernel for Labels {
+    fn run(&self, _: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        let (labels, classes) = (inputs.get::<i64>(0), self.classes);
+        for label in labels {
+            ensure!(
+                (0..classes as i64).contains(label),
+                "label {label} is not one of the {classes} classes, nor the `ignore_index`"
+            );
+        }
+        outputs.take().copy_from_slice(labels);
+        Ok(())
+    }
 }
 
 pair! {

@@ -152,6 +152,30 @@ fn sessions_refuse_bad_settings_and_inputs() {
     );
 }
 
+#[test]
+fn every_classification_loss_refuses_a_label_outside_its_classes() -> Result<()> {
+    for op in [
+        "NllLoss",
+        "CrossEntropyLoss",
+        "NegativeLogLikelihoodLoss",
+        "SoftmaxCrossEntropyLoss",
+    ] {
+        let mut builder = Builder::new();
+        let scores = builder.variable("scores", random(&[2, 3], 1) + 2.0)?;
+        let labels = builder.input("labels", DType::I64, &[2])?;
+        let loss = builder.op(op, &[scores, labels], Attributes::new())?;
+        let (graph, flow) = (builder.finish(), DataFlow::new(1));
+        for label in [-1i64, 3] {
+            let (sgd, options) = (Sgd::new(0.1), SessionOptions::default());
+            let mut session =
+                TrainingSession::new(&graph, loss, sgd, flow.clone(), options, Local::new(1))?;
+            session.set_input(labels, ndarray::arr1(&[0, label]))?;
+            assert_refused(session.run(), &[&format!("label {label} "), "3 classes"]);
+        }
+    }
+    Ok(())
+}
+
 /// Whatever the op, shapes and types: a refusal or a graph that runs, never a panic.
 #[test]
 fn random_ops_never_panic() {
