@@ -52,14 +52,21 @@ __attribute__((noinline)) static void add(float *restrict own, float *restrict o
     for (long i = 0; i < bytes / 4; i++) own[i] += other[i];
 }
 
+/* With Reno from the start, as popdist's loopback links are, since BBR would pace it. */
+static int open_socket(void) {
+    int opened = checked(socket(AF_INET, SOCK_STREAM, 0), "socket");
+    checked(setsockopt(opened, IPPROTO_TCP, TCP_CONGESTION, "reno", 4), "setsockopt");
+    return opened;
+}
+
 static void connect_pair(int ends[2]) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t length = sizeof address;
-    int listener = checked(socket(AF_INET, SOCK_STREAM, 0), "socket"), yes = 1;
+    int listener = open_socket(), yes = 1;
     checked(bind(listener, (struct sockaddr *)&address, length), "bind");
     checked(listen(listener, 1), "listen");
     checked(getsockname(listener, (struct sockaddr *)&address, &length), "getsockname");
-    ends[0] = checked(socket(AF_INET, SOCK_STREAM, 0), "socket");
+    ends[0] = open_socket();
     checked(connect(ends[0], (struct sockaddr *)&address, length), "connect");
     ends[1] = checked(accept(listener, NULL, NULL), "accept");
     for (int end = 0; end < 2; end++)

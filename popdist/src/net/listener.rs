@@ -41,7 +41,7 @@ impl Listener {
 
     fn bind_exactly(address: &Address) -> io::Result<Self> {
         let raw = address.to_raw()?;
-        let descriptor = Descriptor::open(raw.address_family())?;
+        let descriptor = Descriptor::open(address)?;
         if let Address::Tcp(address) = address {
             sockopt::set_socket_reuseaddr(&descriptor, address.port() != 0)?;
             if address.is_ipv6() {
@@ -107,4 +107,19 @@ async fn admit(descriptor: Descriptor, key: Key) -> io::Result<Socket> {
     let socket = Socket::new(descriptor)?;
     socket.authenticate_as_listener(&key).await?;
     Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn both_ends_of_a_loopback_connection_start_with_reno() -> io::Result<()> {
+        let listener = Listener::bind(&Address::Tcp((Ipv4Addr::LOCALHOST, 0).into()))?;
+        let dialled = Socket::connect(&Address::Tcp(listener.tcp_address().unwrap())).await?;
+        for end in [dialled.into_descriptor(), listener.accept().await?] {
+            assert_eq!(sockopt::tcp_congestion(&end)?, "reno");
+        }
+        Ok(())
+    }
 }

@@ -11,8 +11,8 @@ use std::{
 use rustix::{
     io::Errno,
     net::{
-        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags,
-        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType, sockopt,
+        self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags, SocketFlags, SocketType, sockopt,
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -43,9 +43,20 @@ impl Descriptor {
         }
     }
 
-    pub(super) fn open(family: AddressFamily) -> io::Result<Self> {
-        let owned = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
-        Ok(Self::new(owned))
+    /// A socket that is to dial `address`, or to listen at it.
+    pub(super) fn open(address: &Address) -> io::Result<Self> {
+        let family = address.to_raw()?.address_family();
+        let descriptor = Self::new(net::socket_with(family, SocketType::STREAM, FLAGS, None)?);
+        if matches!(address, Address::Tcp(address) if address.ip().is_loopback()) {
+            descriptor.expect_no_congestion();
+        }
+        Ok(descriptor)
+    }
+
+    /// For a connection within one host, which BBR would pace. It works fully only before the
+    /// handshake, since a socket that has had BBR stays paced. Reno is always allowed.
+    pub fn expect_no_congestion(&self) {
+        sockopt::set_tcp_congestion(self, "reno").ok();
     }
 
     pub(super) fn register(self) -> io::Result<AsyncFd<Self>> {
@@ -87,7 +98,7 @@ impl Socket {
 
     pub(super) async fn connect(address: &Address) -> io::Result<Self> {
         let raw = address.to_raw()?;
-        let descriptor = Descriptor::open(raw.address_family())?;
+        let descriptor = Descriptor::open(address)?;
         loop {
             match net::connect(&descriptor, &raw) {
                 // A Unix listener's queue is full.

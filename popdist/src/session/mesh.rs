@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::{io::Errno, net::sockopt};
+use rustix::io::Errno;
 
 use super::Status;
 use crate::{
@@ -305,8 +305,8 @@ impl Mesh {
         }
         let socket = socket.into_descriptor();
         if is_local {
-            // Nothing is ever congested here, and BBR would pace it. Reno is always allowed.
-            sockopt::set_tcp_congestion(&socket, "reno").ok();
+            // In a job of several hosts, the listener could not know.
+            socket.expect_no_congestion();
         }
         Box::new(Link::Tcp(TcpLink::new(socket)))
     }
