@@ -41,7 +41,7 @@ impl Listener {
 
     fn bind_exactly(address: &Address) -> io::Result<Self> {
         let raw = address.to_raw()?;
-        let descriptor = Descriptor::open(address)?;
+        let descriptor = Descriptor::open(&raw)?;
         if let Address::Tcp(address) = address {
             sockopt::set_socket_reuseaddr(&descriptor, address.port() != 0)?;
             if address.is_ipv6() {

@@ -12,7 +12,7 @@ use rustix::{
     io::Errno,
     net::{
         self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-        SendAncillaryMessage, SendFlags, SocketFlags, SocketType, sockopt,
+        SendAncillaryMessage, SendFlags, SocketAddrAny, SocketFlags, SocketType, sockopt,
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -44,10 +44,10 @@ impl Descriptor {
     }
 
     /// A socket that is to dial `address`, or to listen at it.
-    pub(super) fn open(address: &Address) -> io::Result<Self> {
-        let family = address.to_raw()?.address_family();
+    pub(super) fn open(address: &SocketAddrAny) -> io::Result<Self> {
+        let family = address.address_family();
         let descriptor = Self::new(net::socket_with(family, SocketType::STREAM, FLAGS, None)?);
-        if matches!(address, Address::Tcp(address) if address.ip().is_loopback()) {
+        if SocketAddr::try_from(address.clone()).is_ok_and(|tcp| tcp.ip().is_loopback()) {
             descriptor.expect_no_congestion();
         }
         Ok(descriptor)
@@ -98,7 +98,7 @@ impl Socket {
 
     pub(super) async fn connect(address: &Address) -> io::Result<Self> {
         let raw = address.to_raw()?;
-        let descriptor = Descriptor::open(address)?;
+        let descriptor = Descriptor::open(&raw)?;
         loop {
             match net::connect(&descriptor, &raw) {
                 // A Unix listener's queue is full.
