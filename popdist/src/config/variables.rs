@@ -141,18 +141,20 @@ impl Config {
 
 /// An error quotes the variables, which the user may not know to be set.
 fn topology(variables: Variables, placement: &Placement) -> Result<Topology> {
-    let names = placement.sources.iter();
-    let assignments: Vec<_> = names
-        .chain(&[NUM_TOTAL_REPLICAS, NUM_IPUS_PER_REPLICA])
-        .filter_map(|name| Some(format!("{name}={}", variables.text(name)?)))
-        .collect();
     let replicas = variables.parsed(NUM_TOTAL_REPLICAS)?;
     let ipus = variables.parsed(NUM_IPUS_PER_REPLICA)?;
     let instances = placement.instances;
     Topology::new(instances, replicas.unwrap_or(instances), placement.index)
         .and_then(|topology| topology.with_ipus_per_replica(ipus.unwrap_or(1)))
         .and_then(|topology| on_its_host(topology, variables, placement))
-        .map_err(|problem| Error::Config(format!("{problem} ({})", assignments.join(", "))))
+        .map_err(|problem| {
+            let names = placement.sources.iter();
+            let assignments: Vec<_> = names
+                .chain(&[NUM_TOTAL_REPLICAS, NUM_IPUS_PER_REPLICA])
+                .filter_map(|name| Some(format!("{name}={}", variables.text(name)?)))
+                .collect();
+            Error::Config(format!("{problem} ({})", assignments.join(", ")))
+        })
 }
 
 fn on_its_host(
