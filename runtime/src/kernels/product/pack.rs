@@ -41,10 +41,33 @@ pub(super) fn pack<const WIDTH: usize>(
     }
     for (panel, offsets) in columns.chunks(WIDTH).enumerate().skip(whole) {
         let lines = &mut lines[panel * rows.len()..][..rows.len()];
+        let (stretches, rest) = offsets.as_chunks::<STRETCH>();
+        if rest.is_empty() && stretches.iter().all(|stretch| are_neighbours(stretch)) {
+            copy_panel(source, rows, stretches, lines);
+            continue;
+        }
         if offsets.len() < WIDTH {
             lines.fill([0.0; WIDTH]);
         }
         gather_panel(source, rows, offsets, lines);
+    }
+}
+
+/// Fills a panel whose columns are `stretches`, which may be too few for its width.
+#[inline(always)]
+fn copy_panel<const WIDTH: usize>(
+    source: &[f32],
+    rows: &[u32],
+    stretches: &[[u32; STRETCH]],
+    lines: &mut [[f32; WIDTH]],
+) {
+    for (line, &row) in lines.iter_mut().zip(rows) {
+        for (index, copy) in line.as_chunks_mut::<STRETCH>().0.iter_mut().enumerate() {
+            copy.copy_from_slice(match stretches.get(index) {
+                Some(offsets) => &source[row as usize + offsets[0] as usize..][..STRETCH],
+                None => &[0.0; STRETCH],
+            });
+        }
     }
 }
 
