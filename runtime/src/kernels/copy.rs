@@ -229,6 +229,13 @@ impl Program {
         target
     }
 
+    /// [`permute`](Self::permute) that never moves a variable, as the backward pass must not.
+    pub(crate) fn permuted_copy(&mut self, source: BufferId, order: &[usize]) -> BufferId {
+        let target = self.add_buffer(self.lane(source), &reorder(&self.shape(source), order));
+        self.push_permutation(source, target, order);
+        target
+    }
+
     fn push_permutation(&mut self, source: BufferId, target: BufferId, order: &[usize]) {
         let strides = reorder(&strides_of(&self.shape(source)), order);
         let walk = Walk::new(&self.shape(target), [&strides]);

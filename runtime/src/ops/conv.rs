@@ -3,6 +3,7 @@
 //! Pixels near an edge see only part of the window. Each set of pixels that sees the same part is
 //! a product of its own, so no time goes into multiplying the padding.
 
+use super::pooled_conv;
 use super::stencil::depthwise;
 use super::window::{Slide, channels_last, output_shape};
 use super::{Call, Lowered, Operator};
@@ -188,6 +189,9 @@ impl Convolution {
         let shape = self.shapes.result.clone();
         let product = self.forward().with_gradients(move |program, flow| {
             let (image, filter, gradient) = (flow.inputs[0], flow.inputs[1], flow.gradient());
+            if self.groups == 1 && pooled_conv::pays(program, flow) {
+                return pooled_conv::gradients(program, flow, &self.slides);
+            }
             let of_filter = program.emit(
                 self.filter_gradient(),
                 &[image, gradient],

@@ -6,7 +6,7 @@ use super::{Call, Lowered, Operator};
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Map, Relu};
 use crate::kernels::isa::vectorized;
-use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
+use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::{DType, Lane};
 use std::sync::Arc;
 
@@ -200,6 +200,13 @@ impl Indices {
         let digit = |(number, rest), size: &usize| (number * size + rest % size, rest / size);
         sizes.iter().rev().fold((0, pixel), digit).0
     }
+}
+
+/// Whether a max pool wrote `gradient`, and so left at least two thirds of it zero.
+pub(super) fn is_thinned_by_pool(program: &Program, gradient: BufferId) -> bool {
+    let step = program.producer(gradient);
+    let kernel = step.and_then(|step| step.kernel_as::<MaxPoolGradient>());
+    kernel.is_some_and(|MaxPoolGradient(pool)| 3 * pool.windows.len() <= pool.windows.input_pixels)
 }
 
 struct MaxPoolGradient(MaxPool);

@@ -140,13 +140,18 @@ pub(super) fn output_shape(
     Ok(shape)
 }
 
-/// Each window, pixel and tap at which a window meets one image, in the order of windows and taps.
+/// [`unchecked_reads`], unless they are too many.
 pub(super) fn reads(call: &Call, slides: &[Slide]) -> Result<Vec<[u32; 3]>> {
     let most = slides
         .iter()
         .map(|slide| slide.output * slide.kernel.min(slide.input));
     call.checked_len(&most.collect::<Vec<_>>())
         .map_err(|error| error.within("its windows are too many"))?;
+    Ok(unchecked_reads(slides))
+}
+
+/// Each window, pixel and tap at which a window meets one image, in the order of windows and taps.
+pub(super) fn unchecked_reads(slides: &[Slide]) -> Vec<[u32; 3]> {
     let mut reads = vec![[0u32; 3]];
     for slide in slides {
         let sizes = [slide.output, slide.input, slide.kernel].map(|size| size as u32);
@@ -168,7 +173,7 @@ pub(super) fn reads(call: &Call, slides: &[Slide]) -> Result<Vec<[u32; 3]>> {
         }
         reads = finer;
     }
-    Ok(reads)
+    reads
 }
 
 /// The input pixels under each window of one image.

@@ -1,7 +1,7 @@
 //! Convolution and its gradients against a plain loop.
 
-use crate::support::{assert_close, differentiate, mostly_zeros, random};
-use poprun_runtime::ndarray::{ArrayD, indices};
+use crate::support::{assert_close, bits, differentiate, mostly_zeros, random};
+use poprun_runtime::ndarray::{ArrayD, arr0, indices};
 use poprun_runtime::*;
 
 #[test]
@@ -56,6 +56,71 @@ fn an_image_that_is_mostly_zeros_matches_it_too() {
         };
         check(&image, &filter, geometry);
     }
+}
+
+/// The gradients of a convolution and a max pool, with its zeros left out and then with all terms.
+/// The second form is the dense one that the tests above hold to a plain loop.
+fn pooled_gradients(values: &[ArrayD<f32>], attributes: &Attributes) -> [Vec<ArrayD<f32>>; 2] {
+    let axes = values[0].ndim() - 2;
+    let pool = Attributes::new()
+        .with("kernel_shape", vec![3i64; axes])
+        .with("strides", vec![3i64; axes]);
+    [false, true].map(|hides_the_pool| {
+        let got = differentiate(values, &|builder, x| {
+            let mut y = builder.op("Conv", x, attributes.clone())?;
+            if hides_the_pool {
+                let one = builder.variable("one", arr0(1.0f32))?;
+                y = builder.mul(y, one)?;
+            }
+            builder.op("MaxPool", &[y], pool.clone())
+        });
+        got.gradients
+    })
+}
+
+#[test]
+fn leaving_out_the_zeros_of_a_max_pool_changes_no_bit() {
+    let cases: [(&[usize], &[usize], [i64; 3]); 8] = [
+        // The image, the filter, the stride, the dilation and the padding.
+        (&[5, 32, 14, 14], &[64, 32, 3, 3], [1, 1, 1]),
+        (&[3, 16, 15, 13], &[131, 16, 5, 5], [1, 1, 2]),
+        (&[4, 48, 23, 19], &[7, 48, 3, 2], [2, 1, 3]),
+        (&[4, 16, 14, 15], &[70, 16, 3, 3], [1, 2, 0]),
+        (&[5, 112, 9, 12], &[33, 112, 3, 3], [1, 1, 1]),
+        (&[4, 80, 25, 25], &[20, 80, 1, 1], [2, 1, 0]),
+        (&[7, 16, 90], &[40, 16, 7], [1, 1, 3]),
+        (&[2, 16, 6, 7, 8], &[9, 16, 3, 3, 3], [1, 1, 1]),
+    ];
+    for (image, filter, [stride, dilation, pad]) in cases {
+        let axes = image.len() - 2;
+        let attributes = Attributes::new()
+            .with("strides", vec![stride; axes])
+            .with("dilations", vec![dilation; axes])
+            .with("pads", vec![pad; 2 * axes]);
+        let [got, want] = pooled_gradients(&[random(image, 1), random(filter, 2)], &attributes);
+        assert!(got.iter().map(bits).eq(want.iter().map(bits)), "{filter:?}");
+    }
+}
+
+#[test]
+fn a_zero_of_a_max_pool_times_an_infinity_is_a_nan() {
+    for operand in [0, 1] {
+        let mut values = [random(&[5, 16, 14, 14], 1), random(&[20, 16, 3, 3], 2)];
+        values[operand][[1, 2, 1, 2]] = f32::INFINITY;
+        let [got, want] = pooled_gradients(&values, &Attributes::new());
+        assert!(want[1 - operand].iter().any(|value| value.is_nan()));
+        let alike = |y: &ArrayD<f32>| y.mapv(|y| Some(y.to_bits()).filter(|_| !y.is_nan()));
+        assert!(got.iter().map(alike).eq(want.iter().map(alike)));
+    }
+}
+
+#[test]
+fn a_gradient_that_underflows_behind_a_max_pool_is_a_positive_zero() {
+    let tiny = |shape: &[usize], seed| random(shape, seed) * f32::from_bits(1);
+    let values = [tiny(&[64, 16, 3, 3], 1), tiny(&[3, 16, 1, 1], 2)];
+    let [got, want] = pooled_gradients(&values, &Attributes::new());
+    assert!(got.iter().map(bits).eq(want.iter().map(bits)));
+    assert!(!got.iter().flat_map(bits).any(|it| it == (-0f32).to_bits()));
 }
 
 struct Geometry {

@@ -14,6 +14,7 @@ mod vector;
 
 pub(crate) use finish::{Action, Finish, Operand};
 pub(crate) use layout::{Matrices, Offsets, Part};
+pub(crate) use pack::are_finite;
 
 use super::isa::Isa;
 use crate::error::Result;

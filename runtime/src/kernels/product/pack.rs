@@ -114,7 +114,7 @@ fn squares(source: &[f32], start: usize) -> &[[f32; SQUARE]] {
 }
 
 #[inline(always)]
-pub(super) fn are_finite(values: &[f32]) -> bool {
+pub(crate) fn are_finite(values: &[f32]) -> bool {
     let largest = values
         .iter()
         .map(|value| value.abs().to_bits())
