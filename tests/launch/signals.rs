@@ -93,7 +93,9 @@ fn saving_has_a_grace_period_of_its_own() {
 
 #[test]
 fn a_program_keeps_its_grace_period_when_its_wrapper_script_dies() {
-    let script = format!(r#"sh -c 'trap "sleep 0.6; echo saved; exit" TERM; {UP_AND_WAIT}'; true"#);
+    // A child that starts as the signal arrives can miss it, so none may outlast the grace period.
+    let wait = "echo up; while :; do sleep 0.1; done";
+    let script = format!(r#"sh -c 'trap "sleep 0.6; echo saved; exit" TERM; {wait}'; true"#);
     let job = shell("--grace-period 100", &script).start();
     job.wait_for_output("up", 1);
     job.signal(Signal::SIGTERM);
