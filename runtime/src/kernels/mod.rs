@@ -3,6 +3,7 @@
 //! Every output element has one fixed order of operations. Threads split outputs, never a sum, and
 //! vector width only decides how many elements advance together, so all of them give the same bits.
 
+pub(crate) mod batch_norm;
 pub(crate) mod copy;
 pub(crate) mod elementwise;
 pub(crate) mod isa;

@@ -51,6 +51,8 @@ pub(crate) struct Buffer {
     pub(crate) from_input: bool,
     /// Whether it is the same for every micro-batch, until the host writes new weights.
     pub(crate) fixed: bool,
+    /// Whether it is a variable that the optimizer leaves alone.
+    pub(crate) frozen: bool,
 }
 
 pub(crate) struct Step {
@@ -129,6 +131,7 @@ impl Program {
             source,
             from_input: false,
             fixed: false,
+            frozen: false,
         });
         BufferId(self.buffers.len() - 1)
     }

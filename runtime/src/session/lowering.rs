@@ -70,7 +70,7 @@ impl Lowering {
             loss: None,
             values: Vec::new(),
         };
-        lowering.forward(graph, flow)?;
+        lowering.forward(graph, flow, objective.map(|objective| objective.optimizer))?;
         if let Some(objective) = objective {
             lowering.backward(graph, flow, objective)?;
         }
@@ -79,11 +79,16 @@ impl Lowering {
         Ok(lowering)
     }
 
-    fn forward(&mut self, graph: &Graph, flow: &DataFlow) -> Result<()> {
+    fn forward(
+        &mut self,
+        graph: &Graph,
+        flow: &DataFlow,
+        optimizer: Option<&Optimizer>,
+    ) -> Result<()> {
         // Tensors are numbered in the order that they were added, and so are the nodes.
         let mut nodes = graph.nodes.iter().enumerate();
         while let Some(info) = graph.tensors.get(self.values.len()) {
-            if let Some(value) = self.source(info) {
+            if let Some(value) = self.source(info, optimizer) {
                 self.values.push(value);
                 continue;
             }
@@ -135,7 +140,7 @@ impl Lowering {
     }
 
     /// The value of a tensor that no node computes.
-    fn source(&mut self, info: &TensorInfo) -> Option<Value> {
+    fn source(&mut self, info: &TensorInfo, optimizer: Option<&Optimizer>) -> Option<Value> {
         let (program, lane) = (&mut self.program, info.dtype.lane());
         let buffer = match &info.role {
             Role::Computed => return None,
@@ -147,6 +152,8 @@ impl Lowering {
                 };
                 let buffer = program.add_source(lane, &info.shape, source);
                 program.buffer_mut(buffer).fixed = !program.is_training && settings.copies() == 1;
+                program.buffer_mut(buffer).frozen =
+                    optimizer.is_some_and(|optimizer| optimizer.rule_for(info.id).is_none());
                 buffer
             }
             Role::Input => {

@@ -200,3 +200,80 @@ fn dropout_masks_are_independent_and_follow_the_seed() -> Result<()> {
     }
     Ok(())
 }
+
+/// One step of `depth` batch norms with products between them, on replicas with these real rows.
+fn deep_step(depth: usize, x: &ArrayD<f32>, rows: &[usize]) -> Result<NamedTensors> {
+    let mut builder = Builder::new();
+    let input = builder.input("x", DType::F32, &x.shape()[x.ndim() - 2..])?;
+    let mut y = input;
+    for layer in 0..depth {
+        let weight = builder.variable(&format!("weight{layer}"), random(&[4, 4], layer as _))?;
+        let mut inputs = vec![builder.matmul(y, weight)?];
+        for name in ["scale", "bias", "mean", "variance"] {
+            inputs.push(builder.variable(&format!("{name}{layer}"), random(&[4], 9) + 2.0)?);
+        }
+        y = builder.op("BatchNormalization", &inputs, Attributes::new())?;
+    }
+    let bent = builder.op("Tanh", &[y], Attributes::new())?;
+    let loss = builder.identity_loss(bent, Reduction::Mean)?;
+    let options = SessionOptions::default().reduction(GradientReduction::Mean);
+    let (graph, flow, link) = (builder.finish(), DataFlow::new(1), Local::new(rows.len()));
+    let mut session = TrainingSession::new(&graph, loss, Sgd::new(0.1), flow, options, link)?;
+    session.set_input(input, x.clone())?;
+    session.set_rows(rows)?;
+    session.run()?;
+    session.weights()
+}
+
+#[test]
+fn padding_changes_nothing_at_any_depth() -> Result<()> {
+    let x = random(&[2, 6, 4], 1);
+    let first = x.index_axis(Axis(0), 0).to_owned();
+    let one_row = first.slice_axis(Axis(0), Slice::from(..1)).to_owned();
+    for (rows, real) in [(6, first), (1, one_row)] {
+        let (got, want) = (
+            deep_step(60, &x, &[rows, 0])?,
+            deep_step(60, &real, &[rows])?,
+        );
+        for (name, value) in &want {
+            assert!(got[name].to_f32().iter().all(|it| it.is_finite()), "{name}");
+            assert_close(&got[name].to_f32(), &value.to_f32(), 1e-5);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn one_value_for_each_channel_leaves_the_running_statistics() -> Result<()> {
+    let weights = deep_step(1, &random(&[6, 4], 1), &[1])?;
+    for name in ["mean0", "variance0"] {
+        assert_close(&weights[name].to_f32(), &(random(&[4], 9) + 2.0), 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_batch_norm_with_frozen_statistics_uses_them_in_training() -> Result<()> {
+    let ((graph, [input, y, loss]), x) = (batch_norm(2)?, random(&[2, CHANNELS, 3], 7));
+    let [scale, bias, mean, variance] = [1, 2, 3, 4].map(|seed| random(&[CHANNELS, 1], seed) + 2.0);
+    let centred = &x * &(random(&[3], 5) + 2.0) - mean;
+    let want = centred / (variance + 1e-5).sqrt() * scale + bias;
+    for frozen in [&["mean", "variance"][..], &["mean"], &["variance"]] {
+        let ids = frozen.iter().map(|name| graph.tensor(name).unwrap());
+        let optimizer = ids.fold(Optimizer::new(Sgd::new(1.0)), Optimizer::freeze);
+        let (flow, options) = (
+            DataFlow::new(1).anchor(y, AnchorKind::All),
+            SessionOptions::default(),
+        );
+        let mut session =
+            TrainingSession::new(&graph, loss, optimizer, flow, options, Local::new(1))?;
+        session.set_input(input, x.clone())?;
+        let before = session.weights()?;
+        session.run()?;
+        assert_close(&session.anchor(y)?.to_f32(), &want, 1e-5);
+        let after = session.weights()?;
+        let moved = before.keys().filter(|&name| before[name] != after[name]);
+        assert_eq!(Vec::from_iter(moved), ["bias", "gain", "scale"]);
+    }
+    Ok(())
+}
