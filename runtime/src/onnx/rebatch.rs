@@ -5,8 +5,9 @@
 
 use super::Op;
 use super::import::Importer;
+use crate::TensorId;
 use crate::error::{Error, Result, ensure, invalid};
-use crate::{Attributes, TensorId};
+use crate::graph::Role;
 
 /// The model at the batch size that it was saved with.
 pub(super) struct Original {
@@ -87,14 +88,64 @@ impl Original {
                 let unchanged = parts.iter_mut().zip(&changes).filter(|it| it.1.is_empty());
                 for part in unchanged.flat_map(|it| it.0) {
                     let shape = importer.shape_constant(&self.grown(importer.shape(*part))?)?;
-                    *part = importer
-                        .builder
-                        .op("Expand", &[*part, shape], Attributes::new())?;
+                    let row = self.one_row(importer, *part)?;
+                    *part = importer.plain("Expand", &[row, shape])?;
+                }
+            }
+            // Likewise a mask, or the embedding of each token's type.
+            ("Add" | "And" | "Div" | "Mul" | "Sub" | "Where", operands) => {
+                let rank = self.shape(op.output()).map(<[usize]>::len);
+                let unchanged = operands
+                    .iter_mut()
+                    .zip(&changes)
+                    .filter(|it| it.1.is_empty());
+                for operand in unchanged.flat_map(|it| it.0) {
+                    if Some(importer.shape(*operand).len()) == rank {
+                        *operand = self.one_row(importer, *operand)?;
+                    }
                 }
             }
             _ => {}
         }
         Ok(())
+    }
+
+    /// The first row of a tensor that holds the same row for each saved sample, or else the tensor.
+    fn one_row(&self, importer: &mut Importer, id: TensorId) -> Result<TensorId> {
+        let (graph, shape) = (importer.builder.graph(), importer.shape(id));
+        if self.saved == 1 || shape.first() != Some(&self.saved) {
+            return Ok(id);
+        }
+        let repeats = match &graph.tensors[id.index].role {
+            Role::Constant(value) => {
+                let words = value.to_words();
+                let mut rows = words
+                    .bytes()
+                    .chunks((words.bytes().len() / self.saved).max(1));
+                rows.next()
+                    .is_some_and(|first| rows.all(|row| row == first))
+            }
+            _ => graph.nodes().iter().any(|node| {
+                let source = node
+                    .inputs()
+                    .first()
+                    .copied()
+                    .flatten()
+                    .map(|id| importer.shape(id));
+                let has_one_row = |source: &[usize]| source.len() < shape.len() || source[0] == 1;
+                node.op_type() == "Expand"
+                    && node.outputs() == [id]
+                    && source.is_some_and(has_one_row)
+            }),
+        };
+        if !repeats {
+            return Ok(id);
+        }
+        let [start, end] = [
+            importer.shape_constant(&[0])?,
+            importer.shape_constant(&[1])?,
+        ];
+        importer.plain("Slice", &[id, start, end])
     }
 
     /// Checks that `op`, which has just been added, keeps the samples apart.
