@@ -22,6 +22,7 @@ mod external;
 mod fusion;
 mod head;
 mod import;
+mod parameters;
 mod proto;
 mod read;
 mod rebatch;
@@ -34,6 +35,8 @@ use crate::error::{Result, ensure, invalid};
 use crate::{Attribute, Attributes, DType, NamedTensors, Tensor};
 use std::collections::HashSet;
 use std::sync::Arc;
+
+pub use parameters::Findings;
 
 #[cfg(doc)]
 use crate::Graph;
@@ -107,6 +110,28 @@ struct Initializer {
     value: Arc<Tensor>,
     /// Whether it becomes a variable, rather than a constant.
     is_weight: bool,
+    purpose: Purpose,
+}
+
+/// What the model's author means training to do with a stored tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Purpose {
+    /// A program added it, or it is a plain constant.
+    Unstated,
+    /// It holds floats, and comes from a file that does not say.
+    Unknown,
+    /// A parameter, or a running statistic.
+    Learned,
+    /// A buffer, or a frozen parameter.
+    Fixed,
+}
+
+impl Purpose {
+    /// What a file says of a weight in its `doc_string`, so that nothing is guessed a second time.
+    const MARKS: [(Self, &str); 2] = [
+        (Self::Learned, "poprun-rs: learned"),
+        (Self::Fixed, "poprun-rs: fixed"),
+    ];
 }
 
 /// A node, with the meaning that it has in the model's opset. An empty name is a tensor left out.
@@ -164,6 +189,8 @@ pub struct Model {
     outputs: Vec<Port>,
     initializers: Vec<Initializer>,
     ops: Vec<Op>,
+    /// A model from a file has this until its parameters are found.
+    provenance: Option<Arc<parameters::Provenance>>,
 }
 
 impl Default for Model {
@@ -175,6 +202,7 @@ impl Default for Model {
             outputs: Vec::new(),
             initializers: Vec::new(),
             ops: Vec::new(),
+            provenance: None,
         }
     }
 }
@@ -215,6 +243,7 @@ impl Model {
             name: name.to_owned(),
             value,
             is_weight,
+            purpose: Purpose::Unstated,
         });
     }
 
@@ -299,15 +328,19 @@ impl Model {
 
     /// `stem`, or a name like it if that is taken.
     fn fresh_name(&self, stem: &str) -> String {
-        let is_taken = |name: &String| {
+        name_like(stem, |name| {
             self.inputs.iter().any(|port| port.name == *name)
                 || self.initializers.iter().any(|own| own.name == *name)
                 || self.ops.iter().any(|op| op.outputs.contains(name))
-        };
-        let numbered = (2..).map(|number| format!("{stem}_{number}"));
-        std::iter::once(stem.to_owned())
-            .chain(numbered)
-            .find(|name| !is_taken(name))
-            .expect("names never run out")
+        })
     }
+}
+
+/// The first of `stem`, `stem_2`, `stem_3` and so on that is not taken.
+fn name_like(stem: &str, is_taken: impl Fn(&String) -> bool) -> String {
+    let numbered = (2..).map(|number| format!("{stem}_{number}"));
+    std::iter::once(stem.to_owned())
+        .chain(numbered)
+        .find(|name| !is_taken(name))
+        .expect("names never run out")
 }

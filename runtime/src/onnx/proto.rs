@@ -35,8 +35,12 @@ pub(super) struct GraphProto {
     pub(super) input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = 12)]
     pub(super) output: Vec<ValueInfo>,
+    #[prost(message, repeated, tag = 13)]
+    pub(super) value_info: Vec<Annotated>,
     #[prost(bytes = "bytes", repeated, tag = 15)]
     pub(super) sparse_initializer: Vec<Bytes>,
+    #[prost(message, repeated, tag = 16)]
+    pub(super) metadata: Vec<Note>,
 }
 
 #[derive(Message)]
@@ -45,12 +49,34 @@ pub(super) struct NodeProto {
     pub(super) input: Vec<String>,
     #[prost(string, repeated, tag = 2)]
     pub(super) output: Vec<String>,
+    #[prost(bytes = "bytes", tag = 3)]
+    pub(super) name: Bytes,
     #[prost(string, tag = 4)]
     pub(super) op_type: String,
     #[prost(message, repeated, tag = 5)]
     pub(super) attribute: Vec<AttributeProto>,
     #[prost(string, tag = 7)]
     pub(super) domain: String,
+    #[prost(message, repeated, tag = 9)]
+    pub(super) metadata: Vec<Note>,
+}
+
+/// An entry of `metadata_props`. As bytes, text that is not UTF-8 cannot make a file unreadable.
+#[derive(Message)]
+pub(super) struct Note {
+    #[prost(bytes = "bytes", tag = 1)]
+    pub(super) key: Bytes,
+    #[prost(bytes = "bytes", tag = 2)]
+    pub(super) value: Bytes,
+}
+
+/// A `ValueInfoProto`, for its metadata alone.
+#[derive(Message)]
+pub(super) struct Annotated {
+    #[prost(bytes = "bytes", tag = 1)]
+    pub(super) name: Bytes,
+    #[prost(message, repeated, tag = 4)]
+    pub(super) metadata: Vec<Note>,
 }
 
 #[derive(Message)]
@@ -101,6 +127,8 @@ pub(super) struct TensorProto {
     pub(super) raw_data: Option<Bytes>,
     #[prost(double, repeated, tag = 10)]
     pub(super) double_data: Vec<f64>,
+    #[prost(bytes = "bytes", tag = 12)]
+    pub(super) doc_string: Bytes,
     #[prost(message, repeated, tag = 13)]
     pub(super) external_data: Vec<Entry>,
     /// Zero unless the data lies in another file.

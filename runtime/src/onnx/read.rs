@@ -1,8 +1,9 @@
 //! From the bytes of a file to a [`Model`].
 
 use super::external::ExternalData;
-use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfo, kind};
-use super::{Model, Op, Port, tensors};
+use super::parameters::Provenance;
+use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, Note, ValueInfo, kind};
+use super::{Initializer, Model, Op, Port, Purpose, tensors};
 use crate::error::{Result, ensure, invalid};
 use crate::{Attribute, Attributes, Tensor};
 use ndarray::{arr0, arr1};
@@ -89,6 +90,7 @@ fn decode(bytes: Bytes, mut external: ExternalData) -> Result<Model> {
         opset,
         // Before version 4, every initializer had to be an input too.
         ir_version: proto.ir_version.max(4),
+        provenance: Some(Arc::new(read_provenance(&graph))),
         ..Model::new()
     };
     model.read_graph(graph, &mut external)?;
@@ -142,7 +144,18 @@ impl Model {
             let value = tensors::decode(proto, external)
                 .map_err(|error| error.within(format_args!("tensor `{}`", proto.name)))?;
             let is_weight = value.dtype().is_float();
-            self.add_initializer(&proto.name, Arc::new(value), is_weight);
+            let mut marks = Purpose::MARKS.iter();
+            let purpose = match marks.find(|(_, mark)| proto.doc_string == mark) {
+                _ if !is_weight => Purpose::Unstated,
+                Some(&(purpose, _)) => purpose,
+                None => Purpose::Unknown,
+            };
+            self.initializers.push(Initializer {
+                name: proto.name.clone(),
+                value: Arc::new(value),
+                is_weight,
+                purpose,
+            });
         }
         for node in graph.node {
             let mut op = Op {
@@ -174,6 +187,36 @@ impl Model {
         };
         self.add_constant(op.output(), value);
         Ok(())
+    }
+}
+
+fn read_provenance(graph: &GraphProto) -> Provenance {
+    let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
+    let note =
+        |notes: &[Note], key: &str| Some(text(&notes.iter().find(|it| it.key == key)?.value));
+    let nodes = || {
+        graph
+            .node
+            .iter()
+            .filter_map(|node| Some((node.output.first()?.clone(), node)))
+    };
+    let calls = nodes().filter_map(|(output, node)| {
+        Some((output, note(&node.metadata, "pkg.torch.onnx.fx_node")?))
+    });
+    let folded = graph.value_info.iter().filter_map(|info| {
+        let sources = note(&info.metadata, "pkg.onnxscript.optimizer.folded_from")?;
+        Some((text(&info.name), sources))
+    });
+    Provenance {
+        signature: note(
+            &graph.metadata,
+            "pkg.torch.export.ExportedProgram.graph_signature",
+        ),
+        calls: calls.collect(),
+        node_names: nodes()
+            .map(|(output, node)| (output, text(&node.name)))
+            .collect(),
+        folded_from: folded.collect(),
     }
 }
 

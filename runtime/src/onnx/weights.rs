@@ -1,6 +1,6 @@
 //! Tells a file's weights from the constants of its architecture. Both are initializers there.
 
-use super::{Initializer, Model, Op};
+use super::{Initializer, Model, Op, Purpose};
 use crate::Tensor;
 use std::collections::{HashMap, HashSet};
 
@@ -27,40 +27,58 @@ impl Model {
 
     /// Takes the single numbers that no layer owns, masks and settings off the weights.
     pub(super) fn keep_architecture_constant(&mut self) {
-        let products = self.ops.iter().filter(|op| op.op_type == "MatMul");
-        let products: HashSet<_> = products.map(Op::output).collect();
-        let (mut of_layers, mut settings) = (HashSet::new(), HashSet::new());
-        for op in &self.ops {
-            let names = op.inputs.iter().map(String::as_str);
-            match &op.op_type[..] {
-                "BatchNormalization"
-                | "Conv"
-                | "Gemm"
-                | "InstanceNormalization"
-                | "LayerNormalization"
-                | "MatMul"
-                | "PRelu" => of_layers.extend(names),
-                "Add" if names.clone().any(|name| products.contains(name)) => {
-                    of_layers.extend(names);
-                }
-                "Clip" | "Dropout" | "Pad" | "Pow" | "RoiAlign" => settings.extend(names.skip(1)),
-                "Range" => settings.extend(names),
-                _ => {}
-            }
-        }
-        for own in &mut self.initializers {
+        let (of_layers, settings) = (self.of_layers(), self.settings());
+        let is_constant = |own: &Initializer| {
             let (name, shape) = (own.name.as_str(), own.value.shape());
             let is_single = shape.iter().product::<usize>() <= 1;
-            own.is_weight = own.is_weight
-                && !settings.contains(name)
-                && (!is_single || (!shape.is_empty() && of_layers.contains(name)))
-                && !is_mask(&own.value);
+            own.purpose == Purpose::Unknown
+                && (settings.contains(name)
+                    || (is_single && (shape.is_empty() || !of_layers.contains(name)))
+                    || is_mask(&own.value))
+        };
+        let constants: Vec<bool> = self.initializers.iter().map(is_constant).collect();
+        for (own, is_constant) in self.initializers.iter_mut().zip(constants) {
+            own.is_weight &= !is_constant;
         }
+    }
+
+    /// The tensors that layers read: their data, weights and biases.
+    pub(super) fn of_layers(&self) -> HashSet<&str> {
+        let products = self.ops.iter().filter(|op| op.op_type == "MatMul");
+        let products: HashSet<_> = products.map(Op::output).collect();
+        let layers = self.ops.iter().filter(|op| match &op.op_type[..] {
+            "BatchNormalization"
+            | "Conv"
+            | "Gemm"
+            | "InstanceNormalization"
+            | "LayerNormalization"
+            | "MatMul"
+            | "PRelu" => true,
+            "Add" => op.inputs.iter().any(|name| products.contains(&**name)),
+            _ => false,
+        });
+        layers
+            .flat_map(|op| &op.inputs)
+            .map(String::as_str)
+            .collect()
+    }
+
+    /// The tensors that set an op's bounds, ratios and the like.
+    pub(super) fn settings(&self) -> HashSet<&str> {
+        let settings = self.ops.iter().flat_map(|op| {
+            let first = match &op.op_type[..] {
+                "Clip" | "Dropout" | "Pad" | "Pow" | "RoiAlign" => 1,
+                "Range" => 0,
+                _ => op.inputs.len(),
+            };
+            op.inputs.iter().skip(first)
+        });
+        settings.map(String::as_str).collect()
     }
 }
 
 /// Whether it holds the infinite, or nearly infinite, values that hide positions from attention.
-fn is_mask(value: &Tensor) -> bool {
+pub(super) fn is_mask(value: &Tensor) -> bool {
     match value {
         Tensor::F32(array) => array.iter().any(|&element| element <= -1e30),
         Tensor::F16(array) => array.iter().any(|&element| element <= half::f16::MIN),

@@ -1,11 +1,11 @@
 //! From a [`Model`] to the bytes of a file.
 
 use super::proto::{
-    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetId, Shape, TensorType,
-    TypeProto, ValueInfo, kind,
+    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetId, Shape,
+    TensorProto, TensorType, TypeProto, ValueInfo, kind,
 };
 use super::read::MOST_BYTES;
-use super::{Initializer, Model, Op, Port, tensors};
+use super::{Initializer, Model, Op, Port, Purpose, tensors};
 use crate::error::{Result, ensure};
 use crate::tensor::checked_len;
 use crate::{Attribute, Attributes};
@@ -25,14 +25,13 @@ impl Model {
             let value = Attributes::new().with("value", (*own.value).clone());
             write_op(&Op::new("Constant", &[], &[&own.name], value))
         });
-        let weight = |own: &Initializer| tensors::encode(&own.name, &own.value);
         let graph = GraphProto {
             node: constants.chain(self.ops.iter().map(write_op)).collect(),
             name: "main".to_owned(),
-            initializer: weights.into_iter().map(weight).collect(),
+            initializer: weights.into_iter().map(write_weight).collect(),
             input: self.inputs.iter().map(write_port).collect(),
             output: self.declared_outputs()?.iter().map(write_port).collect(),
-            sparse_initializer: Vec::new(),
+            ..GraphProto::default()
         };
         let model = ModelProto {
             ir_version: self.ir_version,
@@ -90,6 +89,16 @@ impl Model {
     }
 }
 
+fn write_weight(own: &Initializer) -> TensorProto {
+    let mark = Purpose::MARKS
+        .iter()
+        .find(|(purpose, _)| *purpose == own.purpose);
+    TensorProto {
+        doc_string: mark.map_or("", |(_, mark)| mark).into(),
+        ..tensors::encode(&own.name, &own.value)
+    }
+}
+
 fn write_port(port: &Port) -> ValueInfo {
     let axes = port.shape.iter().zip(&port.symbols);
     let dim = axes.map(|(size, symbol)| Dimension {
@@ -114,7 +123,7 @@ fn write_op(op: &Op) -> NodeProto {
         output: op.outputs.clone(),
         op_type: op.op_type.clone(),
         attribute: op.attributes.0.iter().map(write_attribute).collect(),
-        domain: String::new(),
+        ..NodeProto::default()
     }
 }
 

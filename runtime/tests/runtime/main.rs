@@ -10,6 +10,7 @@ mod mistakes;
 mod model_gradients;
 mod onnx_files;
 mod onnx_models;
+mod onnx_parameters;
 mod optimizers;
 mod products;
 mod roi_align;
