@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod meanings;
 mod metrics;
 mod predictions;
 mod runs;

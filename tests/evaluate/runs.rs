@@ -180,3 +180,39 @@ fn fashion_mnist_scores_alike_on_any_layout() {
         [1000; 10]
     );
 }
+
+#[test]
+fn the_best_weights_are_taken_by_an_option() {
+    let workspace = Workspace::new(0);
+    workspace.result("train --epochs 2 --keep-best --output run");
+    // A step with a huge rate ruins the final weights.
+    let last =
+        workspace.result("train --epochs 3 --keep-best --learning-rate 5 --output run --resume");
+    let second = workspace.result("train --epochs 2 --output two");
+    assert!(last["accuracy"].as_f64() < second["accuracy"].as_f64());
+
+    let accuracy = |line: &str| workspace.result(line)["accuracy"].take();
+    assert_eq!(
+        accuracy("evaluate --model run --weights final"),
+        last["accuracy"]
+    );
+    assert_eq!(
+        accuracy("-n 2 evaluate --model run --weights best"),
+        second["accuracy"]
+    );
+    let tuned = workspace.result("train --model run --weights best --max-steps 0");
+    assert_eq!(tuned["weights_sha256"], second["weights_sha256"]);
+    workspace.result("predict --model run --weights best --output best.npy");
+    workspace.result("predict --model two --output two.npy");
+    assert_eq!(workspace.read("best.npy"), workspace.read("two.npy"));
+
+    for (model, message) in [
+        ("two", "--keep-best"),
+        ("model.onnx", "is a file"),
+        ("mlp", "built-in"),
+    ] {
+        workspace
+            .run(&format!("evaluate --model {model} --weights best"))
+            .fails_once_with(message);
+    }
+}

@@ -58,7 +58,7 @@ fn sign_of_a(a: f32, _: f32) -> String {
     u8::from(a > 0.0).to_string()
 }
 
-fn weights(sandbox: &Sandbox, run: &str) -> BTreeMap<String, (Vec<usize>, Vec<u8>)> {
+pub fn weights(sandbox: &Sandbox, run: &str) -> BTreeMap<String, (Vec<usize>, Vec<u8>)> {
     let bytes = fs::read(sandbox.path(run).join("model.safetensors")).unwrap();
     let file = SafeTensors::deserialize(&bytes).unwrap();
     file.iter()

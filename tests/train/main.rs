@@ -8,6 +8,7 @@ mod network;
 
 mod allocation;
 mod chaos;
+mod defaults;
 mod errors;
 mod fine_tune;
 mod harness;

@@ -61,6 +61,11 @@ impl Instance {
     }
 
     /// The threads, kernels and stages that this instance's sessions use.
+    /// For scoring, which has no micro-batches to pipeline, and so runs as one stage.
+    pub fn unsplit_options(&self) -> SessionOptions {
+        self.session_options().ipus_per_replica(1)
+    }
+
     pub fn session_options(&self) -> SessionOptions {
         SessionOptions::default()
             .threads(self.threads)

@@ -22,6 +22,7 @@ mod options;
 mod plan;
 pub mod recovery;
 mod report;
+mod rewrite;
 mod run_folder;
 mod scoring;
 mod tensor_file;

@@ -9,9 +9,13 @@ use serde::Serialize;
 
 use crate::console::Console;
 use crate::data::{DataOptions, Target};
+use crate::model_file::ModelOptions;
 use crate::options::{OutputOptions, SplitOptions, positive_count};
-use crate::train::model::Source;
-use crate::train::objective::ObjectiveOptions;
+use crate::train::freeze::Authored;
+use crate::train::model::{Fitting, Model, Source};
+use crate::train::objective::{ObjectiveOptions, Treatment};
+use crate::train::rates::Rates;
+use crate::train::rules::Rules;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -58,8 +62,8 @@ pub fn run(options: &Options, topology: &Topology, console: Console) -> Result<(
     let session = SessionOptions::default()
         .ipus_per_replica(ipus_per_replica)
         .reduction(GradientReduction::Mean);
-    let (graph, target) = graph(options)?;
-    let plan = make(options, &graph, target, &options.split.apply(session))?;
+    let subject = subject(options)?;
+    let plan = make(options, &subject, &options.split.apply(session))?;
     if options.format.json {
         console.json(&Planned {
             instances,
@@ -87,22 +91,25 @@ pub fn run(options: &Options, topology: &Topology, console: Console) -> Result<(
     };
     console.say(format_args!(
         "each replica, for {purpose} with a batch size of {}:",
-        graph.batch_size()
+        subject.graph.batch_size()
     ));
     console.say(plan.to_string().trim_end());
     Ok(())
 }
 
-fn make(
-    options: &Options,
-    graph: &Graph,
-    target: Option<Target>,
-    session: &SessionOptions,
-) -> Result<Plan> {
+fn make(options: &Options, subject: &Subject, session: &SessionOptions) -> Result<Plan> {
     if !options.training {
-        return Ok(Plan::inference(graph, session)?);
+        return Ok(Plan::inference(&subject.graph, session)?);
     }
-    let objective = options.objective.objective(graph, target)?;
+    let treatment = Treatment {
+        authored: &subject.authored,
+        new_head: &[],
+        // No rate changes a plan.
+        rates: Rates::uniform(1.0),
+    };
+    let objective = options
+        .objective
+        .objective(&subject.graph, subject.target, &treatment)?;
     Ok(Plan::training(
         &objective.graph,
         objective.loss,
@@ -111,31 +118,61 @@ fn make(
     )?)
 }
 
+/// What is planned.
+struct Subject {
+    graph: Graph,
+    target: Option<Target>,
+    authored: Authored,
+}
+
 /// With no data, a model file is planned as it is, and a built-in model for the digits.
-fn graph(options: &Options) -> Result<(Graph, Option<Target>)> {
-    let (source, batch_size) = (
-        Source::open(&options.model)?,
-        options.batch_size.unwrap_or(32),
-    );
-    if let Source::File { file, .. } = &source
+fn subject(options: &Options) -> Result<Subject> {
+    let mut source = Source::open(&options.model, ModelOptions::default())?;
+    let (batch_size, freeze) = (options.batch_size.unwrap_or(32), &options.objective.freeze);
+    if let Source::File(file) = &mut source
         && options.data == DataOptions::default()
     {
-        let declared = file
-            .model
-            .inputs()
-            .iter()
-            .map(|port| port.shape().iter().copied().collect());
-        if let (Some(shapes), None) = (declared.collect::<Option<Vec<_>>>(), options.batch_size) {
-            return Ok((file.model.graph(&shapes)?, None));
-        }
-        let shapes = file
-            .sample_shapes()
-            .context("the model leaves the size of its input open: give --data")?;
-        return Ok((file.graph(batch_size, &shapes)?, None));
+        let authored = match options.training {
+            true => freeze.find_parameters(&mut file.model)?,
+            false => Authored::default(),
+        };
+        let inputs = file.model.inputs().iter();
+        let declared = inputs.map(|port| port.shape().iter().copied().collect());
+        let graph = match (declared.collect::<Option<Vec<_>>>(), options.batch_size) {
+            (Some(shapes), None) => file.model.graph(&shapes)?,
+            _ => {
+                let shapes = file
+                    .sample_shapes()
+                    .context("the model leaves the size of its input open: give --data")?;
+                file.graph(batch_size, &shapes)?
+            }
+        };
+        return Ok(Subject {
+            graph,
+            target: None,
+            authored,
+        });
     }
     let data = options.data.load_splits(&source.needs())?.train;
-    Ok((
-        source.fit(&data, batch_size, 0, false)?.graph,
-        data.target(),
-    ))
+    let fitting = Fitting {
+        batch_size,
+        seed: 0,
+        new_head: false,
+        freeze,
+        // Inference takes the file's tensors as they are stored.
+        rules: if options.training {
+            Rules::default()
+        } else {
+            Rules::FIRST
+        },
+        session: SessionOptions::default(),
+    };
+    let Model {
+        graph, authored, ..
+    } = source.fit(&data, &fitting)?;
+    Ok(Subject {
+        graph,
+        target: data.target(),
+        authored,
+    })
 }

@@ -60,7 +60,21 @@ pub struct Labels {
     pub class_names: Option<Vec<String>>,
     /// The class of each number in `array`, where they differ.
     renumbering: Option<HashMap<i64, usize>>,
+    /// Why the labels might not be the quantities that they were taken for.
+    pub assumption: Option<&'static str>,
+    /// The names in the order of their text, if they are numbers and that is not their order here.
+    pub text_order: Option<Vec<String>>,
 }
+
+const WHOLE_NUMBERS: &str = "each sample has several whole numbers as labels. They are taken for \
+    quantities, with the squared error as the loss, and not for the classes of pixels or tokens. If \
+    that is right, give --task regression";
+const ZEROS_AND_ONES: &str = "the labels are all 0 or 1. They are taken for quantities, with the \
+    squared error as the loss. If that is right, give --task regression; if the model gives one \
+    logit, give --task classification";
+const SHARES: &str = "each sample's labels sum to 1. They are taken for quantities, with the squared \
+    error as the loss, and not for the probabilities of classes. If that is right, give --task \
+    regression";
 
 impl RawLabels {
     pub fn resolve(&self, known: Known) -> Result<Labels> {
@@ -72,7 +86,12 @@ impl RawLabels {
             )),
             Task::Classification if self.array.width() > 1 => self.one_hot(known),
             Task::Classification => match &self.names {
-                Some(names) => self.named(names, known),
+                Some(names) => self.named(names, known).map(|labels| Labels {
+                    text_order: self
+                        .text_order(names)
+                        .filter(|_| known.class_names.is_none()),
+                    ..labels
+                }),
                 None => self.numbered(known),
             },
         };
@@ -86,6 +105,8 @@ impl RawLabels {
             target,
             class_names,
             renumbering: None,
+            assumption: None,
+            text_order: None,
         }
     }
 
@@ -117,7 +138,12 @@ impl RawLabels {
         let wanted = known.width.unwrap_or(width);
         ensure!(
             width == wanted,
-            "each sample has {width} values, and the model predicts {wanted}"
+            "each sample has {width} values, and the model predicts {wanted}{}",
+            if width > 1 && wanted.is_multiple_of(width) {
+                ". A class for each pixel or token is not scored: write the outputs with predict --output"
+            } else {
+                ""
+            }
         );
         for row in 0..self.array.rows() {
             let mut values = (0..width).map(|index| self.array.get(row, index));
@@ -125,7 +151,40 @@ impl RawLabels {
                 bail!("the target of sample {row} is {value}, not a finite 32-bit number");
             }
         }
-        Ok(self.labels(Target::Values(width), None))
+        Ok(Labels {
+            assumption: known
+                .task
+                .is_none()
+                .then(|| self.doubt_as_values())
+                .flatten(),
+            ..self.labels(Target::Values(width), None)
+        })
+    }
+
+    fn doubt_as_values(&self) -> Option<&'static str> {
+        let (array, width) = (&self.array, self.array.width());
+        let row = |row| (0..width).map(move |index| array.get(row, index));
+        let all = |fits: fn(f64) -> bool| (0..array.rows()).flat_map(row).all(fits);
+        if all(|value| value == 0.0 || value == 1.0) {
+            return Some(ZEROS_AND_ONES);
+        }
+        let sums_to_one = |at| (row(at).sum::<f64>() - 1.0).abs() < 1e-3;
+        match width {
+            1 => None,
+            _ if all(is_whole) => Some(WHOLE_NUMBERS),
+            _ => {
+                (all(|value| value >= 0.0) && (0..array.rows()).all(sums_to_one)).then_some(SHARES)
+            }
+        }
+    }
+
+    /// Keras and torchvision sort numbered folders as text, with 10 before 2.
+    fn text_order(&self, names: &[String]) -> Option<Vec<String>> {
+        let mut sorted = names.to_vec();
+        sorted.sort();
+        let differs =
+            are_numbers(names) && !sorted.is_sorted_by_key(|name| name.parse::<i64>().ok());
+        (differs && !self.names_in_class_order).then_some(sorted)
     }
 
     fn one_hot(&self, known: Known) -> Result<Labels> {
@@ -138,7 +197,7 @@ impl RawLabels {
         if let Some(row) = (0..self.array.rows()).find(|&row| hot_index(&self.array, row).is_none())
         {
             bail!(
-                "the label of sample {row} is not one-hot; for other targets give --task regression"
+                "the label of sample {row} is not one-hot. A classifier takes one class for each sample, not one for each pixel or token; for other targets give --task regression"
             );
         }
         Ok(self.labels(Target::Classes(width), known.class_names))
@@ -280,6 +339,13 @@ impl Labels {
             class_names: self.class_names.as_deref(),
             ..Known::default()
         }
+    }
+
+    /// Whether a sample's numbers could each be a class, though they are not read so.
+    pub fn may_be_several_classes(&self) -> bool {
+        let is_one_hot = matches!(self.target, Target::Classes(_));
+        self.array.width() > 1
+            && (is_one_hot || matches!(self.assumption, Some(WHOLE_NUMBERS | ZEROS_AND_ONES)))
     }
 
     /// The count of numbers that [`Self::copy_row`] writes.

@@ -8,12 +8,15 @@ use super::labels::{Known, Labels, names_alike};
 use super::options::DataOptions;
 use super::preparation::{Channels, Preparation};
 use super::raw::{RawInput, RawLabels, RawSplit, Request};
-use super::schema::{Needs, Schema, Task};
+use super::schema::{Needs, OwnScaling, Schema, Task};
 use super::set::{DataSet, Input};
 use super::source::Source;
 
 const SCALED_TWICE: &str = "the pixels are divided by 255, and the model scales them down again: \
                             if it takes 0 to 255, give --scale 1";
+
+const CENTRED_TWICE: &str = "the model scales or centres its input itself, and --mean does so \
+                             first: if the model expects plain pixels, leave out --mean and --std";
 
 const CHANNELS_UNUSED: &str =
     "--channels has no effect: it is for arrays of images that have a channel axis";
@@ -215,12 +218,18 @@ impl DataOptions {
         let inputs = fit_inputs(&raw.inputs, needs, &preparation, &mut warnings)
             .with_context(|| format!("cannot use {origin}"))?;
         let selection = Selection::All(rows);
-        if needs.scales_input
-            && preparation.scale.is_none()
-            && inputs.iter().any(|input| input.feed.scaling.divides())
-        {
-            warnings.push(SCALED_TWICE.into());
+        let is_divided =
+            preparation.scale.is_none() && inputs.iter().any(|input| input.feed.scaling.divides());
+        match needs.own_scaling {
+            Some(OwnScaling::TakesBytes) if is_divided => warnings.push(SCALED_TWICE.into()),
+            Some(_) if !preparation.mean.is_empty() => warnings.push(CENTRED_TWICE.into()),
+            _ => {}
         }
+        warnings.extend(
+            labels
+                .as_ref()
+                .and_then(|labels| labels.assumption.map(String::from)),
+        );
         Ok(DataSet {
             task: labels.as_ref().map(|labels| labels.target.task()),
             origin,

@@ -31,15 +31,21 @@ pub use load::Splits;
 pub use number::Sample;
 pub use options::DataOptions;
 pub use preparation::Channels;
-pub(crate) use schema::Schema;
 pub use schema::{InputNeed, Needs, Task};
+pub(crate) use schema::{OwnScaling, Schema};
 pub use set::DataSet;
 
 /// Names for a message: the first few, and a count of the rest.
 pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
-    const SHOWN_MAX: usize = 40;
+    listed_up_to(40, names)
+}
+
+pub(crate) fn listed_up_to<T: AsRef<str>>(
+    most: usize,
+    names: impl IntoIterator<Item = T>,
+) -> String {
     let mut names = names.into_iter();
-    let shown = names.by_ref().take(SHOWN_MAX);
+    let shown = names.by_ref().take(most);
     let shown: Vec<String> = shown.map(|name| excerpt(name.as_ref())).collect();
     match names.count() {
         0 => shown.join(", "),

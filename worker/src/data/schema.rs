@@ -27,8 +27,16 @@ pub struct Needs {
     pub task: Option<Task>,
     /// The data that the model was trained on.
     pub(crate) schema: Option<Schema>,
-    /// Whether the model starts by scaling pixels down.
-    pub(crate) scales_input: bool,
+    pub(crate) own_scaling: Option<OwnScaling>,
+}
+
+/// What a model does to its input before its first layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OwnScaling {
+    /// It scales or centres numbers from 0 to 255.
+    TakesBytes,
+    /// It subtracts a mean from numbers between 0 and 1.
+    Standardises,
 }
 
 impl Needs {

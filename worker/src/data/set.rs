@@ -60,6 +60,22 @@ impl DataSet {
         self.labels.as_ref().map(|labels| labels.target)
     }
 
+    /// Whether the labels could give a class for each pixel or token of a sample.
+    pub(crate) fn may_have_several_classes(&self) -> bool {
+        self.labels
+            .as_ref()
+            .is_some_and(Labels::may_be_several_classes)
+    }
+
+    /// The classes as other tools number them, if their names are numbers and that differs.
+    pub(crate) fn classes_in_text_order(&self) -> Option<&[String]> {
+        self.labels.as_ref()?.text_order.as_deref()
+    }
+
+    pub(crate) fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        self.warnings.extend(warnings);
+    }
+
     /// The task, where the labels or the model show it.
     pub(crate) fn task(&self) -> Option<Task> {
         self.task

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::progress::Progress;
 use super::{CommonOptions, Loaded};
 use crate::console::Console;
-use crate::data::DataOptions;
+use crate::data::{DataOptions, Target};
 use crate::instance::Instance;
 use crate::metrics::Metrics;
 use crate::scoring::Scorer;
@@ -97,7 +97,18 @@ impl Plan {
 pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let (communicator, console) = (&instance.communicator, instance.console);
     let (topology, batch_size) = (communicator.topology(), options.common.batch_size);
-    let Loaded { graph, data } = options.common.load(instance, DataOptions::load_test)?;
+    let mut loaded = options.common.load(instance, DataOptions::load_test)?;
+    if let Some(Target::Classes(_)) = loaded.data.target() {
+        let classifier = loaded.classifier(instance)?.with_one_label()?;
+        classifier
+            .warnings
+            .iter()
+            .for_each(|warning| console.warn(warning));
+        loaded.graph = classifier.graph;
+    } else {
+        options.common.check_scores_unused()?;
+    }
+    let Loaded { graph, data, .. } = loaded;
     let plan = match options.drop_remainder {
         true => Plan::dropping(data.len(), batch_size, topology, console)?,
         false => Plan::exact(data.len(), batch_size, topology)?,
@@ -106,7 +117,7 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
         Plan::Dropping(plan) => Box::new(plan.samples()),
         Plan::Exact { .. } => Box::new(evaluation_shard(data.len(), topology)),
     };
-    let mut scorer = Scorer::new(&graph, &data, instance.session_options(), communicator)?;
+    let mut scorer = Scorer::of_logits(&graph, &data, instance.session_options(), communicator)?;
 
     communicator.barrier()?;
     let mut progress = Progress::start(console, samples.len());

@@ -7,20 +7,23 @@ mod writer;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use poprun_runtime::Graph;
 
 use crate::data::{DataOptions, DataSet, Needs};
 use crate::instance::Instance;
-use crate::model_file::{LoadData, ModelFile};
+use crate::model_file::{LoadData, ModelFile, ModelOptions};
 use crate::models::BuiltIn;
 use crate::options::{OutputOptions, positive_count};
+use crate::scoring::{Classifier, Scores};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct CommonOptions {
     /// A run folder, an ONNX file, a Keras file (.h5 or .keras), or mlp or cnn untrained
     #[arg(long)]
     model: PathBuf,
+    #[command(flatten)]
+    using: ModelOptions,
     #[command(flatten)]
     data: DataOptions,
     /// Samples that each replica takes at a time
@@ -34,6 +37,19 @@ pub struct CommonOptions {
 struct Loaded {
     graph: Graph,
     data: DataSet,
+    scores: Option<Scores>,
+}
+
+impl Loaded {
+    /// The model as a classifier.
+    fn classifier(&self, instance: &Instance) -> Result<Classifier> {
+        Classifier::new(
+            &self.graph,
+            &self.data,
+            self.scores,
+            instance.unsplit_options(),
+        )
+    }
 }
 
 impl CommonOptions {
@@ -41,8 +57,9 @@ impl CommonOptions {
         let replicas = instance.communicator.topology().num_total_replicas();
         // Results do not depend on the batch size, so a batch that the data cannot fill is cut.
         let batch_size = |data: &DataSet| self.batch_size.min(data.len().div_ceil(replicas));
-        let (graph, data) = match BuiltIn::named(&self.model) {
+        let (graph, data, scores) = match BuiltIn::named(&self.model) {
             Some(model) => {
+                self.using.check_built_in()?;
                 let name = model.name();
                 let train = self.data.load_splits(&Needs::default())?.train;
                 let outputs = train.target().context("the data has no labels")?.width();
@@ -59,12 +76,18 @@ impl CommonOptions {
                 (
                     model.graph(batch_size(&data), &data.sample_shapes()[0], outputs, 0)?,
                     data,
+                    None,
                 )
             }
             None => {
-                let file = ModelFile::open_everywhere(&self.model, &instance.communicator)?;
+                let file =
+                    ModelFile::open_everywhere(&self.model, self.using, &instance.communicator)?;
                 let data = file.load_data(&self.data, load_data)?;
-                (file.graph(batch_size(&data), &data.sample_shapes())?, data)
+                (
+                    file.graph(batch_size(&data), &data.sample_shapes())?,
+                    data,
+                    file.scores(),
+                )
             }
         };
         instance.console.note(data.describe());
@@ -72,7 +95,20 @@ impl CommonOptions {
             .iter()
             .for_each(|warning| instance.console.warn(warning));
         check_same_data(&data, instance)?;
-        Ok(Loaded { graph, data })
+        Ok(Loaded {
+            graph,
+            data,
+            scores,
+        })
+    }
+
+    /// For a job that takes the model's outputs as they are.
+    fn check_scores_unused(&self) -> Result<()> {
+        ensure!(
+            self.using.scores.is_none(),
+            "--scores does not apply: the outputs are used as they are, and not as the scores of classes"
+        );
+        Ok(())
     }
 }
 

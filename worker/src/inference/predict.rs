@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use popdist::shard::evaluation_shard;
 use popdist::{Communicator, Topology};
-use poprun_runtime::{Graph, InferenceSession};
+use poprun_runtime::InferenceSession;
 
 use super::progress::Progress;
 use super::writer::{Content, Format, Writer, row_bytes};
 use super::{CommonOptions, Loaded};
-use crate::data::{DataOptions, DataSet, Task, listed};
+use crate::data::{DataOptions, Task, listed};
 use crate::instance::Instance;
-use crate::scoring::{self, Column, Runner};
+use crate::scoring::{self, Classifier, Column, Ending, Runner};
 
 /// About how many bytes of results a replica makes in a round.
 const ROUND_BYTES: usize = 1 << 20;
@@ -56,42 +56,67 @@ impl Options {
         }
     }
 
-    /// What the file holds, and the tensors that it is made from.
-    fn content(&self, graph: &Graph, data: &DataSet) -> Result<(Content, Vec<Column>)> {
+    /// What the file holds, and the tensors that it is made from. The graph may be changed for it.
+    fn content(&self, loaded: &mut Loaded, instance: &Instance) -> Result<(Content, Vec<Column>)> {
         let format = Format::of(&self.output).context("--output has no known extension")?;
-        let outputs = graph
-            .outputs()
-            .iter()
-            .map(|&output| Column::new(graph, output));
-        let (first, logits) = (
-            Column::new(graph, scoring::first_output(graph)?)?,
-            scoring::logits(graph)?,
-        );
-        let is_a_row_of_scores = first.width() > 1 && first.shape.contains(&first.width());
-        let task = self.common.data.task.or(data.task());
-        let has_classes = task.map_or(is_a_row_of_scores, |task| task == Task::Classification);
-        Ok(match format {
-            Format::Csv if has_classes && !first.integer => {
-                (Content::Classes, vec![Column::new(graph, logits)?])
-            }
-            Format::Npy => (Content::Outputs(format), vec![first]),
-            _ => (Content::Outputs(format), outputs.collect::<Result<_>>()?),
-        })
+        let first = Column::new(&loaded.graph, scoring::first_output(&loaded.graph)?)?;
+        let task = self.common.data.task.or(loaded.data.task());
+        let has_classes = task.map_or(first.long_axes() == 1, |task| task == Task::Classification);
+        if format == Format::Csv && has_classes && !first.integer {
+            let Classifier {
+                graph,
+                mut warnings,
+            } = loaded.classifier(instance)?;
+            let (logits, ending) = scoring::logits(&graph)?;
+            warnings.extend(classes_warning(first.width(), ending, task));
+            warnings
+                .iter()
+                .for_each(|warning| instance.console.warn(warning));
+            loaded.graph = graph;
+            return Ok((
+                Content::Classes(ending),
+                vec![Column::new(&loaded.graph, logits)?],
+            ));
+        }
+        self.common.check_scores_unused()?;
+        let outputs = loaded.graph.outputs().iter();
+        let columns = match format {
+            Format::Npy => vec![first],
+            _ => outputs
+                .map(|&id| Column::new(&loaded.graph, id))
+                .collect::<Result<_>>()?,
+        };
+        Ok((Content::Outputs(format), columns))
     }
+}
+
+/// What a file of best classes assumes or leaves out.
+fn classes_warning(width: usize, ending: Ending, task: Option<Task>) -> Option<String> {
+    let what = match (ending, task) {
+        (Ending::Sigmoid, _) if width > 1 => "are separate probabilities",
+        (Ending::Plain, None) => "are taken for the logits of classes",
+        _ => return None,
+    };
+    Some(format!(
+        "the model's {width} outputs {what}, and only the best is written; for all of them, give \
+         --task regression or an .npy --output"
+    ))
 }
 
 pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let (communicator, console) = (&instance.communicator, instance.console);
     let topology = communicator.topology();
-    let Loaded { graph, data } = options
+    let mut loaded = options
         .common
         .load(instance, DataOptions::load_unlabelled)?;
-    let (content, columns) = options.content(&graph, &data)?;
-    if columns.len() < graph.outputs().len() {
-        let names = graph
+    let model = loaded.graph.clone();
+    let (content, columns) = options.content(&mut loaded, instance)?;
+    let Loaded { graph, data, .. } = loaded;
+    if columns.len() < model.outputs().len() {
+        let names = model
             .outputs()
             .iter()
-            .filter_map(|&output| Some(graph.info(output).ok()?.name()));
+            .filter_map(|&output| Some(model.info(output).ok()?.name()));
         console.warn(format_args!(
             "only the first output is written; an .npz file holds them all: {}",
             listed(names)

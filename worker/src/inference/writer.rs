@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::data::{DataSet, folder_of};
 use crate::metrics::best_class;
-use crate::scoring::Column;
+use crate::scoring::{Column, Ending};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -36,7 +36,7 @@ pub enum Content {
     /// The model's outputs, as they are.
     Outputs(Format),
     /// A CSV file with the best class and its probability, from logits.
-    Classes,
+    Classes(Ending),
 }
 
 pub struct Writer<'a> {
@@ -106,7 +106,7 @@ impl<'a> Writer<'a> {
                 });
                 writeln!(self.file, "{key},{}", Vec::from_iter(names).join(","))?;
             }
-            Content::Classes => writeln!(self.file, "{key},class,score")?,
+            Content::Classes(_) => writeln!(self.file, "{key},class,score")?,
         }
         Ok(())
     }
@@ -120,7 +120,7 @@ impl<'a> Writer<'a> {
                 .iter_mut()
                 .zip(blocks)
                 .try_for_each(|(member, block)| member.write_all(block)),
-            Content::Outputs(Format::Csv) | Content::Classes => (0..blocks[0].len()
+            Content::Outputs(Format::Csv) | Content::Classes(_) => (0..blocks[0].len()
                 / row_bytes(&self.columns[0]))
                 .try_for_each(|row| self.write_line(blocks, row)),
         };
@@ -146,8 +146,8 @@ impl<'a> Writer<'a> {
                 .iter()
                 .map(|&bytes| i64::from_le_bytes(bytes));
             match (self.content, column.integer) {
-                (Content::Classes, _) => {
-                    let (class, score) = best_class(&Vec::from_iter(floats));
+                (Content::Classes(ending), _) => {
+                    let (class, score) = best_class(&Vec::from_iter(floats), ending);
                     match self.data.class_names().and_then(|names| names.get(class)) {
                         _ if score.is_nan() => write!(self.file, ",,{score}")?,
                         Some(name) => write!(self.file, ",{},{score}", cell(name))?,

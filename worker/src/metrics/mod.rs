@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use self::exact::ExactSum;
 pub use self::report::{ClassMetrics, ErrorMetrics, Metrics};
+use crate::scoring::Ending;
 
 /// The running totals of some samples. Tallies merge in any order to the same result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -112,8 +113,11 @@ fn softmax_parts(logits: &[f32]) -> (usize, f64) {
 }
 
 /// The likeliest class of a sample, and its probability.
-pub(crate) fn best_class(logits: &[f32]) -> (usize, f32) {
-    let (best, total) = softmax_parts(Logits::new(logits).as_slice());
+pub(crate) fn best_class(logits: &[f32], ending: Ending) -> (usize, f32) {
+    let (best, mut total) = softmax_parts(Logits::new(logits).as_slice());
+    if ending == Ending::Sigmoid && logits.len() > 1 && !total.is_nan() {
+        total = 1.0 + libm::exp(-f64::from(logits[best]));
+    }
     (best, total.recip() as f32)
 }
 
@@ -149,8 +153,8 @@ mod tests {
 
     #[test]
     fn one_output_is_the_logit_of_the_second_class() {
-        assert_eq!(best_class(&[3f32.ln()]), (1, 0.75));
-        assert_eq!(best_class(&[-3f32.ln()]), (0, 0.75));
+        assert_eq!(best_class(&[3f32.ln()], Ending::Sigmoid), (1, 0.75));
+        assert_eq!(best_class(&[-3f32.ln()], Ending::Plain), (0, 0.75));
     }
 
     #[test]

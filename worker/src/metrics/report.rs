@@ -42,6 +42,9 @@ pub struct ClassMetrics {
     pub recall: Vec<Option<f64>>,
     /// A row for each true class and a column for each predicted one, unless there are too many.
     pub confusion_matrix: Option<Vec<Vec<u64>>>,
+    /// The class that was predicted for nearly everything, and how often, if the labels vary more.
+    #[serde(skip)]
+    pub(crate) collapsed_to: Option<(usize, u64)>,
 }
 
 /// The errors of a regression, over every predicted value.
@@ -111,7 +114,13 @@ impl Tally {
             totals.into_iter().enumerate().map(share).collect()
         };
         let row = |label| (0..classes).map(|best| count(label, best)).collect();
+        let collapsed_to = (0..classes).find(|&class| {
+            let [missed, others] =
+                [&predicted, &labelled].map(|counts| self.samples - counts[class]);
+            others > 0 && 50 * missed <= self.samples && 10 * missed < others
+        });
         ClassMetrics {
+            collapsed_to: collapsed_to.map(|class| (class, predicted[class])),
             top5_accuracy: self.among_top_five as f64 / self.samples as f64,
             precision: share_of(predicted),
             recall: share_of(labelled),

@@ -1,49 +1,70 @@
 //! What `--model` names when it is a path: a run folder, or an ONNX or Keras file.
 
+mod input_scale;
+mod options;
 mod transfer;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use poprun_runtime::Graph;
 use poprun_runtime::onnx::Model;
 
+pub(crate) use self::options::ModelOptions;
+use self::options::Weights;
 use crate::data::bytes::Bytes;
 use crate::data::formats::extension;
-use crate::data::{Channels, DataOptions, DataSet, InputNeed, Needs, Schema, Task};
+use crate::data::{Channels, DataOptions, DataSet, InputNeed, Needs, Schema, Task, listed_up_to};
 use crate::run_folder::{self, RunInfo};
-use crate::scoring::{self, Column};
+use crate::scoring::{self, Column, Ending, Scores};
 use crate::{keras, tensor_file};
 
 /// [`DataOptions::load_test`] or [`DataOptions::load_unlabelled`].
 pub(crate) type LoadData = fn(&DataOptions, &Needs) -> Result<DataSet>;
 
+/// The size that stands for an open axis where the model is only looked at.
+const ANY_SIZE: usize = 224;
+
 /// A run folder, or an ONNX or Keras file.
+#[derive(Clone)]
 pub struct ModelFile {
     pub(crate) model: Model,
     /// Where it is from, for messages.
-    origin: String,
-    schema: Option<Schema>,
+    pub(crate) origin: String,
+    path: PathBuf,
+    options: ModelOptions,
+    /// What the run folder says, if it is one.
+    run: Option<RunInfo>,
     channels: Option<Channels>,
 }
 
 impl ModelFile {
     /// Reads the model at `path`, on this instance alone.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, ModelOptions::default())
+    }
+
+    pub(crate) fn open_with(path: &Path, options: ModelOptions) -> Result<Self> {
         let origin = path.display().to_string();
         ensure!(
             path.exists(),
             "cannot find the model {origin}: give mlp, cnn, a run folder, or an ONNX or Keras file"
         );
         if path.is_dir() {
-            let (model, schema) = open_run(path)?;
+            let (model, run) = open_run(path, options)?;
             return Ok(Self {
                 model,
                 origin,
-                schema: Some(schema),
+                path: path.into(),
+                options,
+                run: Some(run),
                 channels: None,
             });
         }
+        ensure!(
+            options.weights.is_none(),
+            "--weights chooses among the weights of a run folder, and {origin} is a file"
+        );
         let is_keras = Bytes::read_file(path, |file| match &*extension(path) {
             "pt" | "pth" | "ckpt" | "pkl" => {
                 bail!("PyTorch's own files are not read: export it with torch.onnx.export")
@@ -61,7 +82,9 @@ impl ModelFile {
         Ok(Self {
             model,
             origin,
-            schema: None,
+            path: path.into(),
+            options,
+            run: None,
             channels: is_keras.then_some(Channels::Last),
         })
     }
@@ -69,14 +92,63 @@ impl ModelFile {
     /// What the model asks of its data, as far as its declaration shows.
     pub fn needs(&self) -> Needs {
         let mut needs = Needs::of_inputs(self.input_needs());
-        needs.schema = self.schema.clone();
-        // Keras models often take raw pixels, and those of other tools seldom do.
-        let shapes = self.sample_shapes().filter(|_| self.channels.is_some());
-        needs.scales_input = shapes.is_some_and(|shapes| {
-            self.graph(1, &shapes)
-                .is_ok_and(|graph| scales_input_down(&graph))
-        });
+        needs.schema = self.schema().cloned();
+        // A run's model has learnt to take its data as the run prepared it.
+        if self.run.is_none() && needs.inputs.iter().any(|need| !need.integer) {
+            let sizes = |need: &InputNeed| {
+                need.shape
+                    .iter()
+                    .map(|size| size.unwrap_or(ANY_SIZE))
+                    .collect()
+            };
+            let graph = self.smallest_graph(&Vec::from_iter(needs.inputs.iter().map(sizes)));
+            needs.own_scaling = graph.ok().as_ref().and_then(input_scale::own_scaling);
+        }
         needs
+    }
+
+    fn schema(&self) -> Option<&Schema> {
+        self.run.as_ref().map(|run| &run.data)
+    }
+
+    /// What a checkpoint knows the model by. Checkpoints store it, so the recipe must never change.
+    pub(crate) fn identity(&self) -> Result<String> {
+        let checksum = |file: &Path| Bytes::read_file(file, |bytes| Ok(crc32fast::hash(bytes)));
+        let file = match (&self.run, self.options.weights) {
+            (None, _) => self.path.clone(),
+            (Some(_), Some(Weights::Best)) => self.path.join(run_folder::BEST_WEIGHTS),
+            (Some(_), _) => self.path.join(run_folder::ONNX),
+        };
+        Ok(format!("a file with the CRC-32 {:08x}", checksum(&file)?))
+    }
+
+    /// What `--scores` says the outputs are, now or when the run was trained.
+    pub(crate) fn scores(&self) -> Option<Scores> {
+        self.options
+            .scores
+            .or(self.run.as_ref().and_then(|run| run.scores))
+    }
+
+    /// Refuses a `--scores` that would have no effect, for the given reason.
+    pub(crate) fn check_scores_unused(&self, reason: &str) -> Result<()> {
+        ensure!(
+            self.options.scores.is_none(),
+            "--scores does not apply: {reason}"
+        );
+        Ok(())
+    }
+
+    /// A warning if the tool that made the model may have numbered the data's classes otherwise.
+    pub(crate) fn numbering_warning(&self, data: &DataSet) -> Option<String> {
+        let names = data
+            .classes_in_text_order()
+            .filter(|_| self.run.is_none())?;
+        Some(format!(
+            "the classes' names are numbers, and they are matched to the model's outputs in \
+             numeric order. Keras and torchvision sort them as text: for a model that they trained, \
+             give --classes {}",
+            listed_up_to(100, names).replace(", ", ",")
+        ))
     }
 
     fn input_needs(&self) -> impl Iterator<Item = InputNeed> {
@@ -87,10 +159,9 @@ impl ModelFile {
             .map(|(index, port)| InputNeed {
                 name: port.name().into(),
                 shape: port.shape().iter().skip(1).copied().collect(),
-                channels: self.channels.or(self
-                    .schema
-                    .as_ref()
-                    .and_then(|schema| schema.channels(index))),
+                channels: self
+                    .channels
+                    .or(self.schema().and_then(|schema| schema.channels(index))),
                 integer: !port.dtype().is_float(),
             })
     }
@@ -106,15 +177,27 @@ impl ModelFile {
             Some(shapes) => shapes,
             None => options.load_unlabelled(&needs)?.sample_shapes(),
         };
-        let graph = self.graph(1, &shapes)?;
+        let graph = self.smallest_graph(&shapes)?;
         let output = Column::new(&graph, scoring::first_output(&graph)?)?;
         needs.outputs = Some(output.width());
         // One output that comes out of a sigmoid is the probability of the second of two classes.
-        if self.schema.is_none() && output.width() == 1 && scoring::logits(&graph)? != output.tensor
-        {
+        let is_probability = output.width() == 1 && scoring::logits(&graph)?.1 != Ending::Plain;
+        if self.run.is_none() && (is_probability || self.options.scores.is_some()) {
             needs.task = Some(Task::Classification);
         }
-        load(options, &needs)
+        let mut data = load(options, &needs)?;
+        data.warn(self.numbering_warning(&data));
+        Ok(data)
+    }
+
+    /// The graph at the batch size that the model fixes, or else for one sample.
+    fn smallest_graph(&self, sample_shapes: &[Vec<usize>]) -> Result<Graph> {
+        let fixed = self
+            .model
+            .inputs()
+            .first()
+            .and_then(|port| *port.shape().first()?);
+        self.graph(fixed.unwrap_or(1).max(1), sample_shapes)
     }
 
     /// The shape of one sample of each input, if the model or its run folder fixes them.
@@ -122,10 +205,9 @@ impl ModelFile {
         let declared = self
             .input_needs()
             .map(|need| need.shape.into_iter().collect());
-        declared.collect::<Option<_>>().or(self
-            .schema
-            .as_ref()
-            .map(|schema| schema.input_shapes().into()))
+        declared
+            .collect::<Option<_>>()
+            .or(self.schema().map(|schema| schema.input_shapes().into()))
     }
 
     /// The graph for batches of samples that have these shapes.
@@ -140,37 +222,26 @@ impl ModelFile {
     }
 }
 
-fn open_run(folder: &Path) -> Result<(Model, Schema)> {
+fn open_run(folder: &Path, options: ModelOptions) -> Result<(Model, RunInfo)> {
     ensure!(
         !folder.join("saved_model.pb").exists(),
         "{} is a TensorFlow SavedModel, which is not read: save it as .keras or .h5",
         folder.display()
     );
     let info = RunInfo::read(folder)?;
-    let weights = folder.join(run_folder::WEIGHTS);
-    ensure!(
-        weights.exists(),
-        "{} is missing: if the run was cut short, finish it with train --resume",
-        weights.display()
+    let (graph, weights) = (
+        folder.join(run_folder::ONNX),
+        folder.join(options.weights_file()),
     );
-    let mut model = Model::load(folder.join(run_folder::ONNX))?;
+    if let Some(missing) = [&weights, &graph].into_iter().find(|file| !file.exists()) {
+        let cause = match options.weights {
+            Some(Weights::Best) if !weights.exists() => "only train --keep-best saves it",
+            _ => "if the run was cut short, finish it with train --resume",
+        };
+        bail!("{} is missing: {cause}", missing.display());
+    }
+    let mut model = Model::load(graph)?;
     let set = model.set_weights(&tensor_file::read(&weights)?);
     set.with_context(|| format!("{} does not fit the run's model", weights.display()))?;
-    Ok((model, info.data))
-}
-
-/// Whether the first thing that the model does to an input is to divide it by 100 or more.
-fn scales_input_down(graph: &Graph) -> bool {
-    graph.nodes().iter().any(|node| {
-        let &[Some(input), Some(operand)] = node.inputs() else {
-            return false;
-        };
-        let factor = || graph.info(operand).ok()?.value()?.to_f32().first().copied();
-        graph.inputs().any(|info| info.id() == input)
-            && match node.op_type() {
-                "Mul" => factor().is_some_and(|factor| factor.abs() <= 0.01),
-                "Div" => factor().is_some_and(|divisor| divisor.abs() >= 100.0),
-                _ => false,
-            }
-    })
+    Ok((model, info))
 }

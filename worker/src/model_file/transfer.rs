@@ -5,25 +5,27 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use popdist::Communicator;
 
-use super::ModelFile;
+use super::{ModelFile, ModelOptions};
 use crate::data::bytes::Bytes;
 use crate::data::formats::extension;
 use crate::run_folder;
 
-const RUN_FILES: [&str; 3] = [run_folder::INFO, run_folder::ONNX, run_folder::WEIGHTS];
-
 impl ModelFile {
     /// Opens instance 0's model on every instance. Those whose host lacks it, or has another under
     /// that name, get a copy.
-    pub(crate) fn open_everywhere(path: &Path, communicator: &Communicator) -> Result<Self> {
+    pub(crate) fn open_everywhere(
+        path: &Path,
+        options: ModelOptions,
+        communicator: &Communicator,
+    ) -> Result<Self> {
         let first = (communicator.index() == 0)
-            .then(|| Self::open(path))
+            .then(|| Self::open_with(path, options))
             .transpose()?;
         if communicator.size() == 1 {
             return Ok(first.expect("the only instance is the first"));
         }
-        let files = files_of(path);
-        let checksums = communicator.all_gather_values(&checksums(path))?;
+        let files = files_of(path, options);
+        let checksums = communicator.all_gather_values(&checksums(&files))?;
         let lacking = (1..checksums.len()).filter(|&instance| checksums[instance] != checksums[0]);
         let lacking: Vec<usize> = lacking.collect();
         match first {
@@ -34,26 +36,34 @@ impl ModelFile {
             None if lacking.contains(&communicator.index()) => {
                 let folder =
                     tempfile::tempdir().context("cannot make a temporary folder for the model")?;
-                let copy = receive(path, folder.path(), checksums[0].len(), communicator)?;
+                let copy = receive(
+                    path,
+                    folder.path(),
+                    checksums[0].len(),
+                    options,
+                    communicator,
+                )?;
                 Ok(Self {
                     origin: path.display().to_string(),
-                    ..Self::open(&copy)?
+                    ..Self::open_with(&copy, options)?
                 })
             }
-            None => Self::open(path),
+            None => Self::open_with(path, options),
         }
     }
 }
 
-/// A checksum of each file of the model at `path`; `None` stands for one that cannot be read.
-fn checksums(path: &Path) -> Vec<Option<u32>> {
+/// A checksum of each file of a model; `None` stands for one that cannot be read.
+fn checksums(files: &[PathBuf]) -> Vec<Option<u32>> {
     let checksum = |file: &PathBuf| Bytes::read_file(file, |bytes| Ok(crc32fast::hash(bytes))).ok();
-    files_of(path).iter().map(checksum).collect()
+    files.iter().map(checksum).collect()
 }
 
-fn files_of(path: &Path) -> Vec<PathBuf> {
+fn files_of(path: &Path, options: ModelOptions) -> Vec<PathBuf> {
     if path.is_dir() {
-        RUN_FILES.map(|name| path.join(name)).into()
+        [run_folder::INFO, run_folder::ONNX, options.weights_file()]
+            .map(|name| path.join(name))
+            .into()
     } else {
         vec![path.into()]
     }
@@ -73,12 +83,13 @@ fn receive(
     path: &Path,
     folder: &Path,
     count: usize,
+    options: ModelOptions,
     communicator: &Communicator,
 ) -> Result<PathBuf> {
     let copy = folder.join("model").with_extension(extension(path));
     let (model, files) = match count {
         1 => (copy.clone(), vec![copy]),
-        _ => (folder.into(), files_of(folder)),
+        _ => (folder.into(), files_of(folder, options)),
     };
     for file in files {
         let mut length = [0i64];

@@ -81,6 +81,8 @@ pub struct Recovery {
     /// One instance for each file system has one.
     writer: Option<Writer>,
     preemption: Preemption,
+    /// The checkpoint that the run carries on from, until that is announced.
+    resumed: Option<Manifest>,
     saved_step: Option<u64>,
     saved_at: Instant,
     /// How long the last checkpoint kept this thread from training.
@@ -90,6 +92,29 @@ pub struct Recovery {
 impl Recovery {
     /// Takes the folder for this job, and returns the checkpoint to carry on from, if any.
     pub fn open(
+        communicator: &Communicator,
+        options: RecoveryOptions,
+    ) -> Result<(Self, Option<Checkpoint>)> {
+        let (mut recovery, checkpoint) = Self::open_silently(communicator, options)?;
+        recovery.announce();
+        Ok((recovery, checkpoint))
+    }
+
+    /// Sets an adjustable setting whose value depends on the checkpoint.
+    pub(crate) fn adjust(&mut self, name: &str, value: impl fmt::Display) {
+        self.options = std::mem::take(&mut self.options).adjustable_setting(name, value);
+    }
+
+    /// Says where the run carries on from, and which settings have changed.
+    pub(crate) fn announce(&mut self) {
+        if let Some(manifest) = self.resumed.take() {
+            let console = Console::new(self.communicator.index() == 0, false);
+            restore::announce(console, &manifest, &self.options);
+        }
+    }
+
+    /// [`open`](Self::open) for a caller that will [`announce`](Self::announce) the start itself.
+    pub(crate) fn open_silently(
         communicator: &Communicator,
         options: RecoveryOptions,
     ) -> Result<(Self, Option<Checkpoint>)> {
@@ -111,7 +136,8 @@ impl Recovery {
             Some(root) => restore::claim(&root, &token, &options)?,
             None => None,
         };
-        let checkpoint = restore::restore(communicator, console, folder.as_ref(), &options)?;
+        let (resumed, checkpoint) =
+            restore::restore(communicator, console, folder.as_ref(), &options)?.unzip();
         let recovery = Self {
             communicator: communicator.clone(),
             writer: folder.map(|folder| Writer::new(folder, options.companions)),
@@ -120,6 +146,7 @@ impl Recovery {
             votes: Votes::default(),
             voted_at: Instant::now(),
             preemption: Preemption::watch()?,
+            resumed,
             saved_step: checkpoint.as_ref().map(|checkpoint| checkpoint.step),
             saved_at: Instant::now(),
             stall: Duration::ZERO,

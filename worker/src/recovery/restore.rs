@@ -46,7 +46,7 @@ pub fn restore(
     console: Console,
     folder: Option<&Folder>,
     options: &RecoveryOptions,
-) -> Result<Option<Checkpoint>> {
+) -> Result<Option<(Manifest, Checkpoint)>> {
     let (found, warnings) = match folder {
         Some(folder) => inspect(folder, options)?,
         None => Default::default(),
@@ -82,8 +82,7 @@ pub fn restore(
     if let Some(folder) = receiver {
         store::add(folder, manifest.step, |file| file.write_all(&bytes))?;
     }
-    announce(console, &manifest, options);
-    Ok(Some(checkpoint))
+    Ok(Some((manifest, checkpoint)))
 }
 
 /// Finds the folder's newest good checkpoint, refuses another run's, and sets damaged ones aside.
@@ -138,7 +137,7 @@ fn broadcast(
     Ok(Some(bytes))
 }
 
-fn announce(console: Console, manifest: &Manifest, options: &RecoveryOptions) {
+pub fn announce(console: Console, manifest: &Manifest, options: &RecoveryOptions) {
     console.note(format_args!("resuming from step {}", manifest.step));
     for change in differences(&manifest.adjustable_settings, &options.adjustable_settings) {
         console.note(format_args!("changed on resuming: {change}"));

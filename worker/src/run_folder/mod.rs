@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::Schema;
 use crate::recovery::Folder;
+use crate::scoring::Scores;
 use crate::tensor_file::{self, Metadata};
 
 pub const WEIGHTS: &str = "model.safetensors";
@@ -25,19 +26,23 @@ const FORMAT_VERSION: u32 = 1;
 
 /// `run.json`: what it takes to use the run's weights.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct RunInfo {
+pub(crate) struct RunInfo {
     format_version: u32,
     /// `mlp`, `cnn`, or [`ONNX`] for a model that came from a file.
     pub model: String,
     pub data: Schema,
+    /// What `--scores` said the model's outputs are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scores: Option<Scores>,
 }
 
 impl RunInfo {
-    pub fn new(model: &str, data: Schema) -> Self {
+    pub fn new(model: &str, data: Schema, scores: Option<Scores>) -> Self {
         Self {
             format_version: FORMAT_VERSION,
             model: model.into(),
             data,
+            scores,
         }
     }
 

@@ -1,12 +1,16 @@
 //! Scoring a model on a data set, with the same result on any layout and batch size.
 
+mod ending;
+mod probabilities;
 mod runner;
 
 use anyhow::{Context, Result, ensure};
 use popdist::Communicator;
 use popdist::shard::evaluation_shard;
-use poprun_runtime::{Attribute, Graph, NamedTensors, Node, SessionOptions, TensorId};
+use poprun_runtime::{Graph, NamedTensors, SessionOptions};
 
+pub use self::ending::{Ending, first_output, logits};
+pub use self::probabilities::{Classifier, Scores};
 pub use self::runner::{Column, Runner};
 use crate::data::{DataSet, Target};
 use crate::metrics::{Metrics, Tally};
@@ -27,13 +31,27 @@ impl<'a> Scorer<'a> {
         options: SessionOptions,
         communicator: &Communicator,
     ) -> Result<Self> {
+        let Some(Target::Classes(_)) = data.target() else {
+            return Self::of_logits(graph, data, options, communicator);
+        };
+        let classifier = Classifier::new(graph, data, None, options.clone())?;
+        Self::of_logits(&classifier.graph, data, options, communicator)
+    }
+
+    /// [`Self::new`] for a graph in which [`logits`] is known to find a classifier's logits.
+    pub(crate) fn of_logits(
+        graph: &Graph,
+        data: &'a DataSet,
+        options: SessionOptions,
+        communicator: &Communicator,
+    ) -> Result<Self> {
         let target = data.target().context("the data has no labels")?;
         ensure!(
             target != Target::Classes(1),
             "the data has one class, and a classifier needs two"
         );
         let tensor = match target {
-            Target::Classes(_) => logits(graph)?,
+            Target::Classes(_) => logits(graph)?.0,
             Target::Values(_) => first_output(graph)?,
         };
         let output = Column::new(graph, tensor)?;
@@ -114,62 +132,5 @@ impl<'a> Scorer<'a> {
             .iter()
             .for_each(|part| total.merge(part));
         total.finish(*target)
-    }
-}
-
-pub fn first_output(graph: &Graph) -> Result<TensorId> {
-    graph
-        .outputs()
-        .first()
-        .copied()
-        .context("the model has no output")
-}
-
-/// The first output as logits: what goes into the model's final softmax or sigmoid, if it has one.
-pub fn logits(graph: &Graph) -> Result<TensorId> {
-    let output = first_output(graph)?;
-    let mut tensor = output;
-    while let Some(node) = graph
-        .nodes()
-        .iter()
-        .find(|node| node.outputs().first() == Some(&tensor))
-        && let Some(&Some(input)) = node.inputs().first()
-    {
-        match node.op_type() {
-            "Sigmoid" => return Ok(input),
-            "Softmax" | "LogSoftmax" if spans_whole_sample(node, graph.info(input)?.shape()) => {
-                return Ok(input);
-            }
-            "Identity" | "Cast" | "Flatten" | "Reshape" | "Squeeze"
-                if graph.info(input)?.shape().first() == Some(&graph.batch_size()) =>
-            {
-                tensor = input;
-            }
-            _ => break,
-        }
-    }
-    Ok(output)
-}
-
-fn spans_whole_sample(softmax: &Node, shape: &[usize]) -> bool {
-    let axis = match softmax.attributes().get("axis") {
-        Some(&Attribute::Int(axis)) => axis,
-        _ => -1,
-    };
-    let axis = axis.rem_euclid(shape.len().max(1) as i64) as usize;
-    axis > 0 && shape[axis] == shape[1..].iter().product::<usize>()
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::ModelFile;
-
-    #[test]
-    fn the_final_softmax_of_a_keras_model_is_seen() {
-        let path = "tests/keras/fixtures/classifier_input_3.keras";
-        let file = ModelFile::open(path.as_ref()).unwrap();
-        let graph = file.graph(1, &file.sample_shapes().unwrap()).unwrap();
-        let logits = super::logits(&graph).unwrap();
-        assert_eq!(graph.info(logits).unwrap().name(), "dense/Gemm");
     }
 }

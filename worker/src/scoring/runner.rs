@@ -38,6 +38,11 @@ impl Column {
     pub fn width(&self) -> usize {
         self.shape.iter().product()
     }
+
+    /// How many axes of a row are longer than 1.
+    pub fn long_axes(&self) -> usize {
+        self.shape.iter().filter(|&&size| size > 1).count()
+    }
 }
 
 pub struct Runner<'a> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use half::f16;
 use poprun_runtime::{Builder, DType, Graph, Node, TensorId, TensorInfo};
 
-use super::rewrite::Rewriter;
+use crate::rewrite::Rewriter;
 
 const PRODUCTS: [&str; 3] = ["Conv", "Gemm", "MatMul"];
 /// These only select or move their elements, so `f16` passes through them with no rounding.

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
+use super::rules::Rules;
 use crate::metrics::Metrics;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct History {
+    rules: Rules,
     epoch_loss_sum: f64,
     epoch_samples: f64,
     /// The best score of a whole epoch whose weights were kept. Higher is better.
@@ -15,6 +17,13 @@ pub struct History {
 }
 
 impl History {
+    pub fn new(rules: Rules) -> Self {
+        Self {
+            rules,
+            ..Self::default()
+        }
+    }
+
     pub fn start_epoch(&mut self) {
         (self.epoch_loss_sum, self.epoch_samples) = (0.0, 0.0);
     }
@@ -49,6 +58,7 @@ impl History {
         values
             .into_iter()
             .filter_map(|(name, value)| Some((name.into(), value?.to_string())))
+            .chain(self.rules.to_notes())
             .collect()
     }
 
@@ -56,6 +66,7 @@ impl History {
         let value = |name| notes.get(name).and_then(|text| text.parse().ok());
         let required = |name| value(name).with_context(|| format!("the checkpoint has no {name}"));
         Ok(Self {
+            rules: Rules::from_notes(notes)?,
             epoch_loss_sum: required("epoch_loss_sum")?,
             epoch_samples: required("epoch_samples")?,
             best_score: value("best_score"),

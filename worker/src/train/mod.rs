@@ -1,7 +1,9 @@
 //! The `train` job.
 
+mod census;
+mod collapse;
 mod feed;
-mod freeze;
+pub mod freeze;
 mod half;
 mod history;
 pub mod model;
@@ -9,8 +11,10 @@ pub mod objective;
 mod options;
 mod outcome;
 mod progress;
-mod rewrite;
+pub mod rates;
+pub mod rules;
 mod schedule;
+mod setup;
 mod timing;
 mod trace;
 mod trainer;
@@ -27,28 +31,22 @@ use crate::run_folder::metrics::Start;
 use crate::scoring::Scorer;
 use feed::Feed;
 use history::History;
-use model::{Model, Source};
+use model::Source;
+use objective::{LEARNING_RATE, Treatment};
 pub use options::Options;
 use outcome::Outcome;
+use rules::Rules;
 use schedule::Schedule;
+use setup::Setup;
 use timing::Timing;
 use trainer::Trainer;
 
 pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     options.check_output_spares_model()?;
-    let source = Source::open(&options.model)?;
+    let source = Source::open(&options.model, options.using)?;
     let data = options.data.load_splits(&source.needs())?;
-    // Rows that no sample can ever fill would cost memory and time.
-    let rows = options.batch_size.min(data.train.len());
-    let model = source.fit(&data.train, rows, options.seed, options.new_head)?;
-    introduce(instance, &model, &data);
-    // The folder comes last, so that a mistake in the data or the model leaves none behind.
-    let mut trainer = prepare(options, instance, &model, &data)?;
-    let saving = options.recovery(&model.identity, &data);
-    let (mut recovery, checkpoint) = Recovery::open(&instance.communicator, saving)?;
-    if let Some(checkpoint) = checkpoint {
-        resume(&mut trainer, checkpoint)?;
-    }
+    let (setup, mut trainer, mut recovery) = start(options, instance, &source, &data)?;
+    let model = &setup.model;
     if let Some(folder) = recovery.output() {
         model.info.publish(folder)?;
     }
@@ -60,9 +58,14 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let resumed_from_step = trainer.session.steps();
     let totals = trainer.run(&mut recovery, start)?;
     let weights = trainer.session.weights()?;
+    let final_metrics = totals.metrics.clone();
     let outcome = Outcome::new(&trainer, totals, &weights, start, resumed_from_step)?;
     if let Some(folder) = recovery.output() {
-        outcome.publish(folder, &model, &weights)?;
+        outcome.publish(folder, model, &weights)?;
+    }
+    if trainer.session.steps() > 0 {
+        let (metrics, rate) = (final_metrics.as_ref(), setup.rates.body);
+        collapse::check(instance, &model.graph, &weights, &data.train, metrics, rate)?;
     }
     // The result is printed only once every host has its files.
     instance.communicator.barrier()?;
@@ -70,13 +73,38 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     Ok(())
 }
 
-fn introduce(instance: &Instance, model: &Model, data: &Splits) {
+/// Prepares the model, takes the run folder, and loads its checkpoint if it has one.
+fn start<'a>(
+    options: &Options,
+    instance: &'a Instance,
+    source: &Source,
+    data: &'a Splits,
+) -> Result<(Setup, Trainer<'a>, Recovery)> {
+    let saving = options.recovery(&source.identity()?, data);
+    let take_folder = || Recovery::open_silently(&instance.communicator, saving.clone());
+    introduce_data(instance, data);
+    // The folder comes last, so that a mistake in the model leaves none behind. But a run that is
+    // resumed has rules of its own, which its checkpoint names.
+    let resumed = options.saving.resume.then(take_folder).transpose()?;
+    let rules = match &resumed {
+        Some((_, Some(checkpoint))) => Rules::from_notes(&checkpoint.notes)?,
+        _ => Rules::default(),
+    };
+    let setup = Setup::new(options, instance, source, &data.train, rules)?;
+    setup.introduce(instance);
+    let mut trainer = prepare(options, instance, &setup, data)?;
+    let (mut recovery, checkpoint) = resumed.map_or_else(take_folder, Ok)?;
+    recovery.adjust(LEARNING_RATE, setup.rates.body);
+    recovery.announce();
+    if let Some(checkpoint) = checkpoint {
+        resume(&mut trainer, checkpoint)?;
+    }
+    Ok((setup, trainer, recovery))
+}
+
+fn introduce_data(instance: &Instance, data: &Splits) {
     let console = instance.console;
     console.note(format_args!("data   {}", data.train.describe()));
-    console.note(format_args!(
-        "model  {}; {} kernels",
-        model.description, instance.isa
-    ));
     let splits = [&data.train].into_iter().chain(&data.test);
     let warnings: std::collections::BTreeSet<_> =
         splits.flat_map(|split| split.warnings()).collect();
@@ -86,7 +114,12 @@ fn introduce(instance: &Instance, model: &Model, data: &Splits) {
 fn prepare<'a>(
     options: &Options,
     instance: &'a Instance,
-    model: &Model,
+    Setup {
+        model,
+        rates,
+        rules,
+        ..
+    }: &Setup,
     data: &'a Splits,
 ) -> Result<Trainer<'a>> {
     ensure!(
@@ -94,9 +127,14 @@ fn prepare<'a>(
         "--keep-best needs a test split to score, and this data has none: add --holdout 0.1"
     );
     let communicator = &instance.communicator;
+    let treatment = Treatment {
+        authored: &model.authored,
+        new_head: &model.new_head,
+        rates: *rates,
+    };
     let objective = options
         .objective
-        .objective(&model.graph, data.train.target())?;
+        .objective(&model.graph, data.train.target(), &treatment)?;
     let mut batching = Batching::new(
         options.batch_size,
         communicator.topology().num_total_replicas(),
@@ -131,26 +169,23 @@ fn prepare<'a>(
         session_options,
         link,
     )?;
-    // Scoring has no micro-batches to pipeline, so it runs as one stage on all the threads.
-    let unsplit = instance.session_options().ipus_per_replica(1);
-    let scorer = data
-        .test
-        .as_ref()
-        .map(|test| Scorer::new(&model.graph, test, unsplit, communicator));
+    let scorer = data.test.as_ref().map(|test| {
+        Scorer::of_logits(&model.graph, test, instance.unsplit_options(), communicator)
+    });
     Ok(Trainer {
         instance,
         session,
         feed,
         scorer: scorer.transpose()?,
         schedule: Schedule {
-            peak: options.objective.learning_rate,
+            peak: rates.body,
             warmup_steps: options.warmup_steps,
             decay: options.schedule,
             total_steps,
         },
         last_step: total_steps.min(options.max_steps.unwrap_or(u64::MAX)),
         keep_best: options.saving.keep_best,
-        history: History::default(),
+        history: History::new(*rules),
         timing: Timing::default(),
         trace: options.trace.clone(),
     })

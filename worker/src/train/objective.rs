@@ -4,15 +4,19 @@ use anyhow::{Result, ensure};
 use ndarray::array;
 use poprun_runtime::{
     Accumulator, Adam, AdamMode, Builder, DType, Graph, LossScaling, Optimizer, Reduction, Sgd,
-    TensorId, WeightDecayMode,
+    TensorId, UpdateRule, WeightDecayMode,
 };
 
-use super::freeze::FreezeOptions;
+use super::freeze::{Authored, FreezeOptions};
 use super::half;
+use super::rates::Rates;
 use crate::data::Target;
 use crate::options::{non_negative_number, positive_number, word};
 use crate::recovery::RecoveryOptions;
 use crate::scoring;
+
+/// The name under which a checkpoint records the rate.
+pub const LEARNING_RATE: &str = "learning rate";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Rule {
@@ -33,9 +37,9 @@ pub struct ObjectiveOptions {
     /// The rule that updates the weights
     #[arg(long, value_enum, default_value = "adam")]
     optimizer: Rule,
-    /// The size of an update, or its peak under a schedule
-    #[arg(long, value_name = "RATE", default_value = "0.001", value_parser = positive_number)]
-    pub learning_rate: f32,
+    /// The size of an update, or its peak under a schedule [default: 0.001, or less for a pretrained model]
+    #[arg(long, value_name = "RATE", value_parser = positive_number)]
+    pub learning_rate: Option<f32>,
     /// The share of sgd's velocity that each step keeps
     #[arg(long, default_value = "0", value_parser = non_negative_number)]
     momentum: f32,
@@ -52,7 +56,7 @@ pub struct ObjectiveOptions {
     #[arg(long, value_name = "SCALE", value_parser = positive_number)]
     loss_scale: Option<f32>,
     #[command(flatten)]
-    freeze: FreezeOptions,
+    pub freeze: FreezeOptions,
 }
 
 /// A model with its loss.
@@ -61,6 +65,14 @@ pub struct Objective {
     pub graph: Graph,
     pub loss: TensorId,
     pub optimizer: Optimizer,
+}
+
+/// How the optimizer treats a model's variables.
+#[derive(Clone, Copy)]
+pub struct Treatment<'a> {
+    pub authored: &'a Authored,
+    pub new_head: &'a [String],
+    pub rates: Rates,
 }
 
 impl Default for ObjectiveOptions {
@@ -72,6 +84,10 @@ impl Default for ObjectiveOptions {
 impl ObjectiveOptions {
     pub fn is_half(&self) -> bool {
         self.precision == Precision::F16
+    }
+
+    pub fn is_adam(&self) -> bool {
+        matches!(self.optimizer, Rule::Adam | Rule::Adamw)
     }
 
     pub fn validate(&self) -> Result<(), String> {
@@ -92,30 +108,44 @@ impl ObjectiveOptions {
             .setting("momentum", self.momentum)
             .setting("precision", word(&self.precision))
             .setting("loss scale", or_none(self.loss_scale))
-            .adjustable_setting("learning rate", self.learning_rate)
+            .adjustable_setting(LEARNING_RATE, or_none(self.learning_rate))
             .adjustable_setting("weight decay", self.weight_decay())
             .adjustable_setting("clipping norm", or_none(self.clip_norm))
     }
 
     /// The loss is cross-entropy for classes, and the mean squared error for values. With no
     /// target, which is enough for a plan, it is the mean of the output.
-    pub fn objective(&self, model: &Graph, target: Option<Target>) -> Result<Objective> {
+    pub fn objective(
+        &self,
+        model: &Graph,
+        target: Option<Target>,
+        treatment: &Treatment,
+    ) -> Result<Objective> {
         let model = if self.is_half() {
             half::convert(model)?
         } else {
             model.clone()
         };
         let prediction = match target {
-            Some(Target::Classes(_)) => scoring::logits(&model)?,
+            Some(Target::Classes(_)) => scoring::logits(&model)?.0,
             _ => scoring::first_output(&model)?,
         };
-        let frozen = self.freeze.frozen(&model)?;
+        let Treatment {
+            authored,
+            new_head,
+            rates,
+        } = *treatment;
+        let mut optimizer = self.optimizer(rates.body);
+        for name in new_head.iter().filter(|_| rates.new_head != rates.body) {
+            optimizer = optimizer.with_variable(model.tensor(name)?, self.rule(rates.new_head));
+        }
+        let frozen = self.freeze.frozen(&model, authored)?;
         let mut builder = Builder::from(model);
         let loss = match target {
             Some(target) => add_loss(&mut builder, prediction, target)?,
             None => builder.identity_loss(prediction, Reduction::Mean)?,
         };
-        let optimizer = frozen.into_iter().fold(self.optimizer(), Optimizer::freeze);
+        let optimizer = frozen.into_iter().fold(optimizer, Optimizer::freeze);
         Ok(Objective {
             graph: builder.finish(),
             loss,
@@ -133,19 +163,24 @@ impl ObjectiveOptions {
     }
 
     /// The equations and constants are PyTorch's, and PopART's for LAMB.
-    fn optimizer(&self) -> Optimizer {
-        let adam = Adam::new(self.learning_rate)
+    fn rule(&self, rate: f32) -> UpdateRule {
+        let adam = Adam::new(rate)
             .epsilon(1e-8)
             .weight_decay(self.weight_decay());
-        let sgd = Sgd::new(self.learning_rate)
+        let sgd = Sgd::new(rate)
             .momentum(self.momentum)
             .weight_decay(self.weight_decay());
-        let optimizer = match self.optimizer {
-            Rule::Sgd => Optimizer::new(sgd.accumulator(Accumulator::Separate)),
-            Rule::Adam => Optimizer::new(adam.weight_decay_mode(WeightDecayMode::L2Regularization)),
-            Rule::Adamw => Optimizer::new(adam),
-            Rule::Lamb => Optimizer::new(adam.epsilon(1e-6).mode(AdamMode::Lamb)),
-        };
+        match self.optimizer {
+            Rule::Sgd => sgd.accumulator(Accumulator::Separate).into(),
+            Rule::Adam => adam
+                .weight_decay_mode(WeightDecayMode::L2Regularization)
+                .into(),
+            Rule::Adamw => adam.into(),
+            Rule::Lamb => adam.epsilon(1e-6).mode(AdamMode::Lamb).into(),
+        }
+    }
+
+    fn optimizer(&self, rate: f32) -> Optimizer {
         let scaling = match (self.loss_scale, self.precision) {
             (Some(scale), _) => LossScaling::Static(scale),
             (None, Precision::F16) => LossScaling::Dynamic {
@@ -154,7 +189,7 @@ impl ObjectiveOptions {
             },
             (None, Precision::F32) => LossScaling::Off,
         };
-        let optimizer = optimizer.loss_scaling(scaling);
+        let optimizer = Optimizer::new(self.rule(rate)).loss_scaling(scaling);
         match self.clip_norm {
             Some(norm) => optimizer.clip_norm(norm),
             None => optimizer,

@@ -4,8 +4,10 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use super::objective::ObjectiveOptions;
+use super::rules::BatchNorm;
 use super::schedule::Decay;
 use crate::data::{DataOptions, Splits};
+use crate::model_file::ModelOptions;
 use crate::models::BuiltIn;
 use crate::options::{OutputOptions, SplitOptions, positive_count, word};
 use crate::recovery::{Existing, RecoveryOptions};
@@ -20,6 +22,8 @@ pub struct Options {
     /// mlp, cnn, or a run folder or model file to fine-tune; --task decides between cross-entropy and MSE
     #[arg(long, default_value = "mlp")]
     pub model: PathBuf,
+    #[command(flatten)]
+    pub using: ModelOptions,
     /// Passes over the training split
     #[arg(long, value_name = "N", default_value = "10", value_parser = positive_count)]
     pub epochs: usize,
@@ -41,6 +45,9 @@ pub struct Options {
     /// Give the model a fresh last layer, even if its own has the right size
     #[arg(long)]
     pub new_head: bool,
+    /// The statistics that batch norm uses [default: frozen for a pretrained model at its default rate]
+    #[arg(long, value_enum)]
+    pub batch_norm: Option<BatchNorm>,
     /// Write a Chrome trace of five steps of every instance, for Perfetto
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
@@ -78,7 +85,7 @@ pub struct SavingOptions {
     checkpoint_every: Option<NonZeroU64>,
     /// Carry on from the folder's newest checkpoint, or start if it has none
     #[arg(long, requires = "output")]
-    resume: bool,
+    pub resume: bool,
     /// Replace the run that the folder holds
     #[arg(long, requires = "output", conflicts_with = "resume")]
     overwrite: bool,
@@ -138,6 +145,12 @@ impl Options {
             .adjustable_setting("epoch count", self.epochs)
             .adjustable_setting("warm-up", self.warmup_steps)
             .adjustable_setting("schedule", word(&self.schedule));
+        if let Some(batch_norm) = &self.batch_norm {
+            options = options.setting("batch norm", word(batch_norm));
+        }
+        if let Some(scores) = &self.using.scores {
+            options = options.setting("kind of scores", word(scores));
+        }
         if let Some(test) = &data.test {
             options = options.adjustable_setting("test data", test.fingerprint());
         }

@@ -5,6 +5,20 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result};
 use poprun_runtime::{Builder, Graph, Node, Tensor, TensorId, TensorInfo};
 
+/// The ops that `results` depend on, in their order, and every tensor that those read.
+pub fn needed_by<'a>(graph: &'a Graph, results: &[TensorId]) -> (Vec<&'a Node>, HashSet<TensorId>) {
+    let mut needed: HashSet<TensorId> = results.iter().copied().collect();
+    let mut nodes = Vec::new();
+    for node in graph.nodes().iter().rev() {
+        if node.outputs().iter().any(|output| needed.contains(output)) {
+            needed.extend(node.inputs().iter().flatten());
+            nodes.push(node);
+        }
+    }
+    nodes.reverse();
+    (nodes, needed)
+}
+
 pub struct Rewriter<'a> {
     source: &'a Graph,
     pub builder: Builder,
@@ -19,16 +33,7 @@ impl<'a> Rewriter<'a> {
         results: &[TensorId],
         value: impl Fn(&TensorInfo, &Tensor) -> Tensor,
     ) -> Result<(Self, Vec<&'a Node>)> {
-        let mut needed: HashSet<TensorId> = results.iter().copied().collect();
-        let mut nodes = Vec::new();
-        for node in source.nodes().iter().rev() {
-            if node.outputs().iter().any(|output| needed.contains(output)) {
-                needed.extend(node.inputs().iter().flatten());
-                nodes.push(node);
-            }
-        }
-        nodes.reverse();
-
+        let (nodes, _) = needed_by(source, results);
         let mut this = Self {
             source,
             builder: Builder::new(),
