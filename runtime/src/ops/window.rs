@@ -52,16 +52,16 @@ impl Slide {
                 _ => (pads[axis], pads[axes + axis]),
             };
             let padded = before + input + after;
+            // Rounding up lets a window reach past the end by less than a stride, even the first.
+            let reach = padded + if round_up { stride - 1 } else { 0 };
             ensure!(
-                span <= padded,
+                span <= reach,
                 "a window of {span} does not fit the {padded} of axis {}",
                 axis + 2
             );
-            let whole = (padded - span) / stride + 1;
+            let whole = padded.checked_sub(span).map_or(0, |room| room / stride + 1);
             // A last, partial window counts only if it starts before the padding at the end.
-            let partial = round_up
-                && !(padded - span).is_multiple_of(stride)
-                && whole * stride < before + input;
+            let partial = whole * stride + span <= reach && whole * stride < before + input;
             Ok(Self {
                 input,
                 output: whole + usize::from(partial),

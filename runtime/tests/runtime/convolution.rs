@@ -1,7 +1,7 @@
-//! Convolution and its gradients against a plain loop.
+//! Convolution and its gradients against a plain loop, and pooling against PyTorch.
 
 use crate::support::{assert_close, bits, differentiate, mostly_zeros, random};
-use poprun_runtime::ndarray::{ArrayD, arr0, indices};
+use poprun_runtime::ndarray::{ArrayD, arr0, arr3, indices};
 use poprun_runtime::*;
 
 #[test]
@@ -121,6 +121,58 @@ fn a_gradient_that_underflows_behind_a_max_pool_is_a_positive_zero() {
     let [got, want] = pooled_gradients(&values, &Attributes::new());
     assert!(got.iter().map(bits).eq(want.iter().map(bits)));
     assert!(!got.iter().flat_map(bits).any(|it| it == (-0f32).to_bits()));
+}
+
+/// A pool that rounds up, over an image of one axis: its kernel, stride and padding.
+fn rounding_up([kernel, stride, pad]: [i64; 3]) -> Attributes {
+    Attributes::new()
+        .with("kernel_shape", [kernel])
+        .with("strides", [stride])
+        .with("pads", [pad, pad])
+        .with("ceil_mode", true)
+}
+
+#[test]
+fn a_pool_that_rounds_up_takes_a_window_larger_than_its_image() {
+    // Each row ends with the weights of the pixels 1 and 2 in the one result. PyTorch and ONNX
+    // Runtime agree on them.
+    let with_padding = |window| rounding_up(window).with("count_include_pad", true);
+    let dilated = rounding_up([2, 2, 0]).with("dilations", [2]);
+    for (op, attributes, weights) in [
+        ("MaxPool", rounding_up([3, 2, 0]), [0.0, 1.0]),
+        ("MaxPool", rounding_up([4, 3, 0]), [0.0, 1.0]),
+        ("MaxPool", rounding_up([5, 2, 1]), [0.0, 1.0]),
+        ("MaxPool", dilated, [1.0, 0.0]),
+        ("AveragePool", rounding_up([3, 2, 0]), [0.5, 0.5]),
+        ("AveragePool", rounding_up([5, 2, 1]), [0.5, 0.5]),
+        ("AveragePool", with_padding([3, 2, 0]), [0.5, 0.5]),
+        ("AveragePool", with_padding([5, 2, 1]), [0.25, 0.25]),
+    ] {
+        let got = differentiate(&[arr3(&[[[1.0, 2.0]]]).into_dyn()], &|builder, x| {
+            builder.op(op, x, attributes.clone())
+        });
+        let output = arr3(&[[[weights[0] + 2.0 * weights[1]]]]).into_dyn();
+        assert_close(&got.output, &output, 1e-6);
+        let gradient = arr3(&[[weights]]).into_dyn() * got.probe[[0, 0, 0]];
+        assert_close(&got.gradients[0], &gradient, 1e-6);
+    }
+}
+
+#[test]
+fn a_window_that_pytorch_finds_too_large_is_refused() {
+    let rounding_down = Attributes::new()
+        .with("kernel_shape", [3])
+        .with("strides", [2]);
+    for attributes in [
+        rounding_up([3, 1, 0]),
+        rounding_up([4, 2, 0]),
+        rounding_down,
+    ] {
+        let mut builder = Builder::new();
+        let x = builder.variable("x", random(&[1, 1, 2], 0)).unwrap();
+        let error = builder.op("MaxPool", &[x], attributes).unwrap_err();
+        assert!(error.to_string().contains("does not fit"), "{error}");
+    }
 }
 
 struct Geometry {
