@@ -242,3 +242,49 @@ fn a_plot_beside_the_tables_is_not_the_data() {
         [3.0]
     );
 }
+
+#[test]
+fn true_and_false_are_one_and_zero() {
+    let rows = |[yes, no]: [&str; 2]| format!("size,red,label\n1.5,{yes},0\n2.5,{no},1\n");
+    let numbers = table(rows(["1", "0"]), "").unwrap();
+    for words in [["True", "False"], ["TRUE", "FALSE"], ["true", "0"]] {
+        let set = table(rows(words), "").unwrap();
+        assert_eq!(samples::<f32>(&set, 0), [1.5, 1.0, 2.5, 0.0]);
+        assert_eq!(set.fingerprint(), numbers.fingerprint());
+    }
+    for words in [["True", "2.5"], ["7", "False"]] {
+        assert_refused(table(rows(words), ""), &["row 3, column 2", "one kind"]);
+    }
+}
+
+#[test]
+fn true_and_false_as_labels_are_named_classes() {
+    let set = table("a,y\n1,True\n2,False\n", "").unwrap();
+    assert_eq!(set.class_names().unwrap(), ["False", "True"]);
+    assert_eq!(classes(&set), [1, 0]);
+}
+
+#[test]
+fn true_is_data_above_its_like_and_a_name_above_numbers() {
+    let folder = Folder::new();
+    for content in ["True,False\nFalse,True\n", "true,false\n1,0\n0,1\n"] {
+        let set = options(folder.write("new.csv", content), "")
+            .load_unlabelled(&takes("x", &[2]))
+            .unwrap();
+        assert_eq!(samples::<f32>(&set, 0), [1.0, 0.0, 0.0, 1.0], "{content}");
+    }
+}
+
+#[test]
+fn a_row_of_commas_takes_no_memory() {
+    let peak_bytes = |read: &dyn Fn()| allocation_counter::measure(read).bytes_max;
+    let commas = ",".repeat(3 << 20);
+    for (above, row) in [("", "row 1"), ("a,y\n", "row 2"), ("a,y\n1,0\n", "row 3")] {
+        let content = format!("{above}{commas}\n2,1\n");
+        let refused = || assert_refused(table(&content, ""), &[row, "over 1048576 cells"]);
+        assert!(peak_bytes(&refused) < 1 << 20);
+    }
+    let padded = format!("a,y\n2,1\n{}", format!("1,0{}\n", &commas[..50_000]).repeat(20));
+    let read = || assert_eq!(table(&padded, "").unwrap().len(), 21);
+    assert!(peak_bytes(&read) < 1 << 20);
+}

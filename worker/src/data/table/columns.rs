@@ -21,10 +21,13 @@ pub struct Choice {
 
 /// A name without the differences that a change of tool brings: case, spaces and underscores.
 fn key(name: &str) -> String {
+    key_letters(name).collect()
+}
+
+fn key_letters(name: &str) -> impl Iterator<Item = char> {
     name.chars()
         .filter(|&letter| !letter.is_whitespace() && letter != '_')
         .flat_map(char::to_lowercase)
-        .collect()
 }
 
 fn remembered(request: Request<'_>) -> Option<&Columns> {
@@ -46,7 +49,7 @@ pub fn is_known(request: Request) -> impl Fn(&str) -> bool {
         .chain(LABEL_NAMES)
         .map(key)
         .collect();
-    move |cell| keys.contains(&key(cell))
+    move |cell| keys.iter().any(|key| key_letters(cell).eq(key.chars()))
 }
 
 impl Choice {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 
-use super::numbers::is_number;
-use super::records::{Record, Records};
+use super::numbers::{is_number, truth_value};
+use super::records::{COLUMNS_MAX, Record, Records};
 
 /// Where two fit equally well, the later wins: commas also occur inside numbers.
 const SEPARATORS: [char; 4] = [',', '|', ';', '\t'];
@@ -31,6 +31,19 @@ impl<'a> Layout<'a> {
         if sample.is_empty() {
             rows.next().transpose()?;
             bail!("it has no rows");
+        }
+        // The right separator finds no rows in a table that is too wide, so a wrong one has won.
+        if sample.iter().all(|record| record.cells.len() == 1) {
+            let is_too_wide = |record: &Record| {
+                record
+                    .cell(0)
+                    .matches(SEPARATORS)
+                    .nth(COLUMNS_MAX - 1)
+                    .is_some()
+            };
+            if let Some(record) = sample.iter().find(|record| is_too_wide(record)) {
+                bail!("row {} has over {COLUMNS_MAX} cells", record.row);
+            }
         }
         let (start, has_header) = start_of_table(&sample, is_known);
         let first = &sample[start];
@@ -63,7 +76,7 @@ fn declared_separator(text: &str) -> Option<Records<'_>> {
 fn likely_separator(text: &str) -> Records<'_> {
     let score = |rows: &Records| {
         let sample = sample(rows);
-        let numbers: usize = sample.iter().map(count_numbers).sum();
+        let numbers: usize = count_numbers(&sample).into_iter().sum();
         let cells: usize = sample.iter().map(|record| record.cells.len()).sum();
         // Means, since a sample of wide rows is shorter. Cutting numbers in two adds no numbers.
         let mean = |total: usize| 1000 * total / sample.len().max(1);
@@ -101,8 +114,16 @@ fn sample<'a>(rows: &Records<'a>) -> Vec<Record<'a>> {
         .collect()
 }
 
-fn count_numbers(record: &Record) -> usize {
-    record.filled().filter(|cell| is_number(cell)).count()
+/// How many numbers each row has. `True` is one in a column of such words, and else may be a name.
+fn count_numbers(sample: &[Record]) -> Vec<usize> {
+    let is_truth = |record: &Record, column: usize| truth_value(record.cell(column)).is_some();
+    let count = |record: &Record| {
+        let truths = (0..record.cells.len()).filter(|&column| {
+            is_truth(record, column) && is_truth(&sample[sample.len() - 1], column)
+        });
+        truths.count() + record.filled().filter(|cell| is_number(cell)).count()
+    };
+    sample.iter().map(count).collect()
 }
 
 /// The commonest value, and the largest of equally common ones.
@@ -117,7 +138,7 @@ fn commonest(values: impl Iterator<Item = usize>) -> Option<usize> {
 
 /// The table's first row, below any title, and whether that row is a header.
 fn start_of_table(sample: &[Record], is_known: impl Fn(&str) -> bool) -> (usize, bool) {
-    let numbers: Vec<usize> = sample.iter().map(count_numbers).collect();
+    let numbers = count_numbers(sample);
     let rows = || 0..sample.len();
     let data_widths = rows()
         .filter(|&row| numbers[row] > 0)

@@ -54,6 +54,13 @@ pub fn read(path: &Path, request: Request) -> Result<RawSplit> {
     })
 }
 
+/// What a column has held so far. A `True` among measurements is a mistake, and not a 1.
+#[derive(Clone, Default)]
+struct Contents {
+    truth_words: bool,
+    other_numbers: bool,
+}
+
 struct Table<'a> {
     rows: Records<'a>,
     choice: Choice,
@@ -147,15 +154,32 @@ impl Table<'_> {
         }
     }
 
+    fn number(&self, record: &Record, column: usize, contents: &mut Contents) -> Result<f64> {
+        let cell = self.filled_cell(record, column)?;
+        let truth = numbers::truth_value(cell);
+        let number = truth.or_else(|| self.decimal.parse(cell));
+        let number = number.filter(|&number| (number as f32).is_finite());
+        let number = number.ok_or_else(|| self.not_a_number(record, column))?;
+        contents.truth_words |= truth.is_some();
+        contents.other_numbers |= number != 0.0 && number != 1.0;
+        ensure!(
+            !(contents.truth_words && contents.other_numbers),
+            "{}: with {:?}, the column has both True or False and numbers other than 1 and 0; \
+             keep to one kind",
+            self.place(record, column),
+            excerpt(cell)
+        );
+        Ok(number)
+    }
+
     fn numbers(&self, columns: &[usize], element: Element) -> Result<Array> {
         let (mut spool, mut count) = (Spool::default(), 0);
+        let mut contents = vec![Contents::default(); columns.len()];
         for record in self.rows.clone() {
             let record = record?;
             self.check_width(&record)?;
-            for &column in columns {
-                let number = self.decimal.parse(self.filled_cell(&record, column)?);
-                let number = number.filter(|&number| (number as f32).is_finite());
-                let number = number.ok_or_else(|| self.not_a_number(&record, column))?;
+            for (&column, contents) in columns.iter().zip(&mut contents) {
+                let number = self.number(&record, column, contents)?;
                 match element {
                     Element::F32 => spool.push(&(number as f32).to_le_bytes())?,
                     _ => spool.push(&number.to_le_bytes())?,

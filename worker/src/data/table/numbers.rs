@@ -1,5 +1,8 @@
 //! Numbers as spreadsheets write them, with either decimal mark and with grouped thousands.
 
+/// The exact decimal form of any `f64` is shorter. Under a wrong separator a cell is a whole row.
+const FORMATTED_BYTES_MAX: usize = 2048;
+
 /// A table's decimal mark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Decimal {
@@ -23,6 +26,9 @@ impl Decimal {
     }
 
     fn parse_formatted(self, cell: &str) -> Option<f64> {
+        if cell.len() > FORMATTED_BYTES_MAX {
+            return None;
+        }
         let (mark, group_mark) = if self == Self::Point {
             ('.', ',')
         } else {
@@ -59,6 +65,13 @@ pub fn is_number(cell: &str) -> bool {
         .parse(cell)
         .or_else(|| Decimal::Comma.parse(cell))
         .is_some()
+}
+
+/// 1 for `True` and 0 for `False`, in the letter case of any tool.
+pub fn truth_value(cell: &str) -> Option<f64> {
+    [("false", 0.0), ("true", 1.0)]
+        .into_iter()
+        .find_map(|(word, value)| cell.eq_ignore_ascii_case(word).then_some(value))
 }
 
 /// What a cell shows about its table's decimal mark.

@@ -10,7 +10,7 @@ use encoding_rs::{CoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252
 
 use crate::data::bytes::{Bytes, Spool};
 
-const COLUMNS_MAX: usize = 1 << 20;
+pub const COLUMNS_MAX: usize = 1 << 20;
 
 /// The file in UTF-8, with no byte-order mark.
 pub fn to_utf8(file: &Bytes) -> Result<Bytes> {
@@ -80,13 +80,18 @@ impl<'a> Records<'a> {
     fn record(&mut self) -> Result<Record<'a>> {
         self.row += 1;
         let mut cells = Vec::new();
-        loop {
+        for column in 1.. {
             ensure!(
-                cells.len() < COLUMNS_MAX,
+                column <= COLUMNS_MAX,
                 "row {} has over {COLUMNS_MAX} cells",
                 self.row
             );
-            cells.push(self.cell(cells.len() + 1)?);
+            // Empty cells take room only once a filled one follows them.
+            let cell = self.cell(column)?;
+            if !cell.is_empty() {
+                cells.resize(column - 1, Cow::Borrowed(""));
+                cells.push(cell);
+            }
             match self.rest.strip_prefix(self.separator) {
                 Some(rest) => self.rest = rest,
                 None => break,
@@ -94,7 +99,6 @@ impl<'a> Records<'a> {
         }
         self.rest = self.rest.strip_prefix('\r').unwrap_or(self.rest);
         self.rest = self.rest.strip_prefix('\n').unwrap_or(self.rest);
-        while cells.pop_if(|cell| cell.is_empty()).is_some() {}
         Ok(Record {
             row: self.row,
             cells,
