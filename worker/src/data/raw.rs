@@ -8,6 +8,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::array::Array;
 use super::bytes::Spool;
+use super::excerpt;
 use super::image::ImageFiles;
 use super::number::{ByteOrder, Element};
 use super::options::DataOptions;
@@ -116,5 +117,24 @@ impl TextLabels {
             names: Some(self.names),
             ..RawLabels::new(origin, array)
         })
+    }
+}
+
+/// Keeps two class names from becoming one where their bytes are not valid text.
+#[derive(Default)]
+pub struct Spellings(HashMap<String, Vec<u8>>);
+
+impl Spellings {
+    /// Notes that `bytes` were read as `name`, which no other bytes may have been.
+    pub fn check(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        match self.0.get(name) {
+            Some(earlier) => ensure!(
+                earlier == bytes,
+                "two classes both read as {:?}, because a name is not valid UTF-8: rename them",
+                excerpt(name)
+            ),
+            None => drop(self.0.insert(name.into(), bytes.into())),
+        }
+        Ok(())
     }
 }

@@ -312,3 +312,39 @@ fn cifar_batches_are_joined_in_order() {
         &["data_batch_2.bin", "label 10"],
     );
 }
+
+/// Two samples, whose labels are an `.npy` file of this type and shape.
+fn with_labels(descr: &str, shape: &str, data: &[u8]) -> anyhow::Result<DataSet> {
+    let npy = |descr: &str, shape: &str, data: &[u8]| {
+        let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({shape})}}");
+        let length = (header.len() as u32).to_le_bytes();
+        [b"\x93NUMPY\x02\x00", &length[..], header.as_bytes(), data].concat()
+    };
+    let folder = Folder::new();
+    folder.write("x.npy", npy("|i1", "2, 1", &[1, 2]));
+    folder.write("y.npy", npy(descr, shape, data));
+    training_split(folder.path(), "")
+}
+
+#[test]
+fn text_labels_that_are_not_utf8_merge_no_classes() {
+    assert_eq!(
+        classes(&with_labels("|S2", "2,", b"b\xe9a\xe9").unwrap()),
+        [1, 0]
+    );
+    assert_refused(with_labels("|S2", "2,", b"a\xe8a\xe9"), &["y.npy", "UTF-8"]);
+    // Python lists such file names with lone surrogates.
+    let listed = [0x61, 0xdce8, 0x61, 0xdce9].map(u32::to_le_bytes).concat();
+    assert_refused(with_labels("<U2", "2,", &listed), &["y.npy", "UTF-8"]);
+}
+
+#[test]
+fn an_endless_header_or_label_is_refused_before_it_is_copied() {
+    let axes = "1,".repeat(1 << 20);
+    assert_refused(with_labels("|u1", &axes, &[0]), &["header is over 1 MiB"]);
+    let letters = vec![b'a'; 4_000_000];
+    assert_refused(
+        with_labels("|S2000000", "2,", &letters),
+        &["past the limit"],
+    );
+}

@@ -1,5 +1,8 @@
 //! Image files, against Pillow's pixels.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
 use super::*;
 
 /// Checks a file's pixels, on a scale of 255, against the array `expected` of `pixels.npz`.
@@ -197,4 +200,27 @@ fn images_that_cannot_be_used_are_named() {
             &[name, "truncated"],
         );
     }
+}
+
+#[test]
+fn names_that_are_not_utf8_merge_no_classes_and_are_reported() {
+    let folder = Folder::new();
+    let add = |class: &[u8]| {
+        let class = folder.path().join(OsStr::from_bytes(class));
+        fs::create_dir(&class).unwrap();
+        fs::copy(fixture("mode_L.png"), class.join("a.png")).unwrap();
+    };
+    add(b"tea");
+    add(b"caf\xe9");
+    let set = training_split(folder.path(), "").unwrap();
+    assert_eq!(classes(&set), [0, 1]);
+    assert!(set.warnings()[0].contains(r"caf\xE9"));
+
+    add(b"caf\xe8");
+    assert_refused(training_split(folder.path(), ""), &[r"caf\xE9", "rename"]);
+    let set = options(folder.path(), "")
+        .load_unlabelled(&takes("x", &[1, 12, 16]))
+        .unwrap();
+    assert_eq!(set.len(), 3);
+    assert!(set.warnings()[0].contains(r"caf\xE8/a.png"));
 }

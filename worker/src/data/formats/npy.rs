@@ -7,7 +7,11 @@ use crate::data::array::Array;
 use crate::data::bytes::Bytes;
 use crate::data::excerpt;
 use crate::data::number::{ByteOrder, Element};
-use crate::data::raw::TextLabels;
+use crate::data::raw::{Spellings, TextLabels};
+
+/// NumPy writes a few hundred bytes, and by default reads no more than 10,000.
+const HEADER_BYTES_MAX: usize = 1 << 20;
+const LABEL_LETTERS_MAX: usize = 1 << 20;
 
 pub fn read(file: &Bytes) -> Result<Stored> {
     let (start, length) = match file.strip_prefix(b"\x93NUMPY") {
@@ -17,6 +21,7 @@ pub fn read(file: &Bytes) -> Result<Stored> {
         None => bail!("it is not an .npy file"),
     };
     let text = file.claim(start, length)?;
+    ensure!(length <= HEADER_BYTES_MAX, "its header is over 1 MiB");
     let header = Header::parse(str::from_utf8(&text).context("its header is damaged")?)?;
     let data = file.skip(start + length);
 
@@ -71,20 +76,30 @@ fn text_labels(data: &Bytes, code: &str, order: ByteOrder, shape: &[usize]) -> R
     };
     let length = code[1..].parse().context("its header is damaged")?;
     let array = Array::new(data, element, order, &[rows, length])?;
+    ensure!(
+        length <= LABEL_LETTERS_MAX,
+        "its labels are {length} letters long, past the limit of {LABEL_LETTERS_MAX}"
+    );
     let (mut labels, mut units) = (TextLabels::default(), vec![0u32; length]);
+    let mut spellings = Spellings::default();
     for row in 0..rows {
         array.copy_row(row, &mut units);
-        let units = units.iter().take_while(|&&unit| unit != 0);
+        let units = units.split(|&unit| unit == 0).next().unwrap_or_default();
         let name: String = match element {
             Element::U8 => {
-                String::from_utf8_lossy(&Vec::from_iter(units.map(|&unit| unit as u8))).into()
+                String::from_utf8_lossy(&Vec::from_iter(units.iter().map(|&unit| unit as u8)))
+                    .into()
             }
-            _ => units.filter_map(|&unit| char::from_u32(unit)).collect(),
+            _ => units
+                .iter()
+                .filter_map(|&unit| char::from_u32(unit))
+                .collect(),
         };
         ensure!(
             !name.trim().is_empty(),
             "the label of sample {row} is empty"
         );
+        spellings.check(&name, bytemuck::cast_slice(units))?;
         labels.push(name.trim())?;
     }
     Ok(Stored::Text(labels))

@@ -1,6 +1,6 @@
 //! A tree of image files with a folder for each class. Images are decoded when they are asked for.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::decode::{self, Picture};
 use crate::data::bytes::{Bytes, Spool};
 use crate::data::formats::extension;
-use crate::data::raw::{RawInput, RawSplit, Request, TextLabels};
+use crate::data::raw::{RawInput, RawSplit, Request, Spellings, TextLabels};
 use crate::data::source::{Listing, file_name, refuse_label_option};
 
 /// A fingerprint reads this many files whole, and takes the names and sizes of all.
@@ -75,8 +75,9 @@ pub fn read_folder(root: &Path, request: Request) -> Result<RawSplit> {
     folders.sort_by_key(|folder| file_name(folder).parse::<i64>().ok());
     let (mut list, mut labels, mut unread) =
         (FileList::default(), TextLabels::default(), Vec::new());
+    let mut class_folders = Vec::new();
     for folder in &folders {
-        let class = file_name(folder);
+        let (class, earlier) = (file_name(folder), list.count);
         walk(folder, &mut vec![root.canonicalize()?], &mut |file| {
             if names_image(file) {
                 list.push(file.strip_prefix(root)?)?;
@@ -86,6 +87,7 @@ pub fn read_folder(root: &Path, request: Request) -> Result<RawSplit> {
             }
             Ok(true)
         })?;
+        class_folders.extend((list.count > earlier).then_some(folder));
     }
     let in_classes = list.count;
     let (loose, others): (Vec<_>, Vec<_>) = loose.into_iter().partition(|file| names_image(file));
@@ -104,12 +106,33 @@ pub fn read_folder(root: &Path, request: Request) -> Result<RawSplit> {
         unread.extend(others.into_iter().filter(|file| names_unread_image(file)));
     }
     warnings.extend(left_out(&unread, "neither PNG nor JPEG"));
-    let labels = (in_classes == list.count)
+    // With labels, only the names of classes are shown. Without, so is the name of each file.
+    let (shown_in_part, labels_are_sound) = match keep_apart(&class_folders) {
+        checked if request.labelled => {
+            checked?;
+            let mut names = class_folders.iter().filter_map(|folder| folder.file_name());
+            (names.find(|name| name.to_str().is_none()), true)
+        }
+        checked => (list.not_utf8.as_deref(), checked.is_ok()),
+    };
+    warnings.extend(shown_in_part.map(|name| {
+        format!("names such as {name:?} are not UTF-8, so results show \u{fffd} for some of their letters: rename them")
+    }));
+    let labels = (labels_are_sound && in_classes == list.count)
         .then(|| labels.finish(root.display()))
         .transpose()?;
     Ok(RawSplit {
         warnings,
         ..RawSplit::new(root.display(), vec![list.finish(root)?], labels)
+    })
+}
+
+fn keep_apart(class_folders: &[&PathBuf]) -> Result<()> {
+    let mut spellings = Spellings::default();
+    class_folders.iter().try_for_each(|folder| {
+        spellings
+            .check(&file_name(folder), folder.as_os_str().as_bytes())
+            .with_context(|| format!("cannot read {folder:?}"))
     })
 }
 
@@ -144,10 +167,15 @@ struct FileList {
     ends: Spool,
     end: u64,
     count: usize,
+    /// The first name that is not UTF-8.
+    not_utf8: Option<OsString>,
 }
 
 impl FileList {
     fn push(&mut self, name: &Path) -> Result<()> {
+        if self.not_utf8.is_none() && name.to_str().is_none() {
+            self.not_utf8 = Some(name.into());
+        }
         let name = name.as_os_str().as_bytes();
         self.end += name.len() as u64;
         self.count += 1;
