@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::layer::Config;
+use super::config::{Config, Writer, is_custom, package};
 use super::nodes::{Flow, Nodes};
 use crate::data::excerpt;
 
@@ -20,22 +20,35 @@ pub enum Activation {
 
 impl Activation {
     /// The `activation` setting of a layer: a name, a function or another layer.
-    pub fn of_setting(setting: &Value, version: u32) -> Result<Self> {
+    pub fn of_setting(setting: &Value, writer: Writer) -> Result<Self> {
         if setting.is_null() {
             return Ok(Self::Linear);
         }
         if let Some(name) = setting.as_str().or(setting["config"].as_str()) {
-            return Self::named(name, version);
+            ensure!(
+                !is_namesake(name, setting, writer),
+                "its activation is a custom {}",
+                excerpt(name)
+            );
+            // Unlike the activation, this one defaults to the approximation by tanh.
+            let module = setting["module"].as_str().unwrap_or_default();
+            ensure!(
+                name != "gelu" || !module.starts_with("keras.ops"),
+                "its activation is keras.ops.gelu"
+            );
+            return Self::named(name, writer.major);
         }
         let class = setting["class_name"].as_str().unwrap_or_default();
-        let layer = Self::of_layer(
-            class,
-            Config {
-                values: &setting["config"],
-                version,
-            },
-        )?;
-        layer.with_context(|| format!("its activation is {}", excerpt(class)))
+        ensure!(
+            !is_custom(setting),
+            "its activation is a custom {}",
+            excerpt(class)
+        );
+        let config = Config::new(&setting["config"], writer);
+        let layer = Self::of_layer(class, &config)?;
+        let layer = layer.with_context(|| format!("its activation is {}", excerpt(class)))?;
+        config.finish()?;
+        Ok(layer)
     }
 
     fn named(name: &str, version: u32) -> Result<Self> {
@@ -67,17 +80,20 @@ impl Activation {
         })
     }
 
-    pub fn of_layer(class: &str, config: Config) -> Result<Option<Self>> {
+    pub fn of_layer(class: &str, config: &Config) -> Result<Option<Self>> {
         Ok(Some(match class {
-            "Activation" => Self::of_setting(&config.values["activation"], config.version)?,
-            "Softmax" => Self::AlongAxis("Softmax", config.or("axis", -1)?),
+            "Activation" => Self::of_setting(config.value("activation"), config.writer)?,
+            "Softmax" => {
+                config.ignore(&["robust_masking"]);
+                Self::AlongAxis("Softmax", config.get("axis")?)
+            }
             "ELU" => Self::Op("Elu", config.optional("alpha")?),
             "LeakyReLU" => Self::Op(
                 "LeakyRelu",
                 Some(config.or("negative_slope", config.or("alpha", 0.3)?)?),
             ),
             "ReLU" => {
-                ensure!(config.or("threshold", 0.0)? == 0.0, "it has a threshold");
+                config.only("threshold", 0.0)?;
                 let slope = Some(config.or("negative_slope", 0.0)?).filter(|&slope| slope != 0.0);
                 match (config.optional("max_value")?, slope) {
                     (None, None) => Self::Op("Relu", None),
@@ -117,5 +133,19 @@ impl Activation {
                 nodes.map(op, x, &[], vec![("axis", x.stored_axis(axis)?.into())])
             }
         })
+    }
+}
+
+/// Whether a function may compute something else than Keras's activation of the same name.
+fn is_namesake(name: &str, function: &Value, writer: Writer) -> bool {
+    match name {
+        // Keras 2 saves only the name, and has no such function itself.
+        "hard_silu" | "hard_swish" if writer.major < 3 => true,
+        "elu" | "mish" | "relu" | "relu6" | "selu" | "sigmoid" | "silu" | "tanh"
+            if package(function) == Some("torch") =>
+        {
+            false
+        }
+        _ => is_custom(function),
     }
 }

@@ -6,12 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use ndarray::{ArrayD, ArrayViewD};
 
 use super::convolution::window_attributes;
-use super::layer::{Kind, Norm};
+use super::layer::Kind;
 use super::nodes::{Flow, Id, Nodes};
 
 pub struct Call<'a> {
     pub nodes: &'a mut Nodes,
     pub weights: HashMap<&'static str, &'a ArrayD<f32>>,
+    /// Whether the layer is called with `training=False`.
+    pub is_inference: bool,
 }
 
 impl<'a> Call<'a> {
@@ -35,7 +37,8 @@ impl<'a> Call<'a> {
 
     fn emit_unary(&mut self, kind: &Kind, x: Flow) -> Result<Flow> {
         match kind {
-            Kind::Input | Kind::Identity => Ok(x),
+            Kind::Input | Kind::Identity | Kind::Random => Ok(x),
+            Kind::Dropout { .. } if self.is_inference => Ok(x),
             Kind::Activation(activation) => activation.apply(self.nodes, x),
             &Kind::Dropout { rate } => {
                 let rate = self.nodes.scalar(rate);
@@ -66,6 +69,7 @@ impl<'a> Call<'a> {
                     self.flatten(pooled)
                 })
             }
+            Kind::BatchNorm { norm, .. } if self.is_inference => self.fixed_batch_norm(x, norm),
             Kind::BatchNorm { norm, momentum } => self.batch_norm(x, norm, *momentum),
             Kind::LayerNorm(norm) => self.layer_norm(x, norm),
             Kind::Rescale { scale, offset } => {
@@ -162,76 +166,8 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// The scale and shift of a normalisation, which are constants where the layer has none.
-    fn affine(&mut self, length: usize) -> Result<[Id; 2]> {
-        let mut part = |name, fill| {
-            anyhow::Ok(
-                self.vector(name)?
-                    .unwrap_or_else(|| self.nodes.constant(&[length], vec![fill; length])),
-            )
-        };
-        Ok([part("gamma", 1.0)?, part("beta", 0.0)?])
-    }
-
-    fn batch_norm(&mut self, x: Flow, norm: &Norm, momentum: f32) -> Result<Flow> {
-        let x = self.nodes.arrange(x, x.axis(norm.axis)? == x.rank - 1);
-        ensure!(
-            x.stored_axis(norm.axis)? == 1,
-            "it normalises a middle axis"
-        );
-        let mut inputs = self.affine(self.weight("moving_mean", 1)?.len())?.to_vec();
-        inputs.extend(
-            self.vector("moving_mean")?
-                .into_iter()
-                .chain(self.vector("moving_variance")?),
-        );
-        let attributes = vec![
-            ("epsilon", norm.epsilon.into()),
-            ("momentum", momentum.into()),
-        ];
-        Ok(self.nodes.map("BatchNormalization", x, &inputs, attributes))
-    }
-
-    fn layer_norm(&mut self, x: Flow, norm: &Norm) -> Result<Flow> {
-        ensure!(
-            x.axis(norm.axis)? == x.rank - 1,
-            "it normalises an axis that is not the last"
-        );
-        let length = self
-            .weights
-            .values()
-            .next()
-            .map_or(1, |weight| weight.len());
-        let (x, affine) = (self.nodes.arrange(x, false), self.affine(length)?);
-        Ok(self.nodes.map(
-            "LayerNormalization",
-            x,
-            &affine,
-            vec![("epsilon", norm.epsilon.into())],
-        ))
-    }
-
-    fn normalize(&mut self, x: Flow, axis: i64, given: Option<[Vec<f32>; 2]>) -> Result<Flow> {
-        let stored = |name| {
-            self.weights
-                .get(name)
-                .into_iter()
-                .copied()
-                .flatten()
-                .copied()
-                .collect()
-        };
-        let [mean, variance] = given.unwrap_or_else(|| ["mean", "variance"].map(stored));
-        let deviation: Vec<f32> = variance
-            .iter()
-            .map(|variance| variance.sqrt().max(1e-7))
-            .collect();
-        let centred = self.with_constant("Sub", x, &mean, axis)?;
-        self.with_constant("Div", centred, &deviation, axis)
-    }
-
     /// Arithmetic with one number, or with one for each place along `axis`.
-    fn with_constant(
+    pub fn with_constant(
         &mut self,
         op: &'static str,
         x: Flow,

@@ -1,16 +1,15 @@
 //! What each supported Keras layer does, out of its class name and configuration.
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use anyhow::{Result, bail, ensure};
 
 use super::activation::Activation;
-use crate::data::excerpt;
+use super::config::{Config, Format};
 
 pub enum Kind {
     Input,
-    /// A layer that acts only in Keras's training, such as augmentation.
     Identity,
+    /// Noise or augmentation, which Keras adds only in training.
+    Random,
     Activation(Activation),
     Dropout {
         rate: f32,
@@ -93,48 +92,18 @@ pub struct Norm {
     pub center: bool,
 }
 
-/// A layer's `config` object, and the major version of the Keras that wrote it.
-#[derive(Clone, Copy)]
-pub struct Config<'a> {
-    pub values: &'a Value,
-    pub version: u32,
-}
-
 impl Config<'_> {
-    pub fn optional<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
-        let value = plain(&self.values[key]);
-        serde_json::from_value(value.clone())
-            .with_context(|| format!("{key} is {}", excerpt(&value.to_string())))
-    }
-
-    pub fn or<T: DeserializeOwned>(self, key: &str, default: T) -> Result<T> {
-        Ok(self.optional(key)?.unwrap_or(default))
-    }
-
-    fn get<T: DeserializeOwned>(self, key: &str) -> Result<T> {
-        self.optional(key)?
-            .with_context(|| format!("{key} is missing"))
-    }
-
-    /// A number, or numbers in lists of any depth.
-    fn numbers<T: DeserializeOwned>(self, key: &str) -> Result<Vec<T>> {
-        fn leaves(value: Value) -> Vec<Value> {
-            match value {
-                Value::Array(items) => items.into_iter().flat_map(leaves).collect(),
-                Value::Null => vec![],
-                number => vec![number],
-            }
+    /// Accepts what the layers that multiply by a kernel have in common, and gives their activation.
+    fn kernel_activation(&self) -> Result<Activation> {
+        self.ignore(&["depth_multiplier", "filters", "units"]);
+        // A `.keras` file holds the kernel with its LoRA update added in.
+        if self.writer.format == Format::Archive {
+            self.ignore(&["lora_alpha", "lora_rank"]);
         }
-        let numbers = leaves(plain(&self.values[key]));
-        serde_json::from_value(numbers.into())
-            .with_context(|| format!("{key} is not numbers in range"))
+        Activation::of_setting(self.value("activation"), self.writer)
     }
 
-    fn activation(self) -> Result<Activation> {
-        Activation::of_setting(&self.values["activation"], self.version)
-    }
-
-    fn window(self, size_key: &str, axes: usize) -> Result<Window> {
+    fn window(&self, size_key: &'static str, axes: usize) -> Result<Window> {
         let each_axis = |key, default: &[u16]| {
             let numbers = match self.numbers(key)? {
                 none if none.is_empty() => default.to_vec(),
@@ -163,7 +132,10 @@ impl Config<'_> {
         })
     }
 
-    fn convolution(self, kernels: Kernels, axes: usize) -> Result<Kind> {
+    fn convolution(&self, kernels: Kernels, axes: usize) -> Result<Kind> {
+        if !matches!(kernels, Kernels::Ordinary { .. }) {
+            self.only("groups", 1)?;
+        }
         let (window, bias) = (
             self.window("kernel_size", axes)?,
             self.or("use_bias", true)?,
@@ -172,18 +144,14 @@ impl Config<'_> {
             kernels,
             window,
             bias,
-            activation: self.activation()?,
+            activation: self.kernel_activation()?,
         })
     }
 
-    fn norm(self) -> Result<Norm> {
+    fn norm(&self) -> Result<Norm> {
         let [axis] = self.numbers("axis")?[..] else {
             bail!("it normalises over several axes")
         };
-        ensure!(
-            !self.or("renorm", false)? && !self.or("rms_scaling", false)?,
-            "it is a variant of the layer"
-        );
         let (scale, center) = (self.or("scale", true)?, self.or("center", true)?);
         Ok(Norm {
             axis,
@@ -193,14 +161,14 @@ impl Config<'_> {
         })
     }
 
-    fn margins(self, key: &str, axes: usize) -> Result<Vec<[u16; 2]>> {
+    fn margins(&self, key: &'static str, axes: usize) -> Result<Vec<[u16; 2]>> {
         let numbers = self.numbers(key)?;
         ensure!(numbers.len() == 2 * axes, "{key} is {numbers:?}");
         Ok(numbers.as_chunks().0.to_vec())
     }
 
-    fn normalize(self) -> Result<Kind> {
-        ensure!(!self.or("invert", false)?, "it is inverted");
+    fn normalize(&self) -> Result<Kind> {
+        self.only("invert", false)?;
         let given = [self.numbers("mean")?, self.numbers("variance")?];
         let axis = match self.numbers("axis")?[..] {
             [] => -1,
@@ -214,23 +182,11 @@ impl Config<'_> {
     }
 }
 
-/// A value without the wrappers that Keras puts round tuples and arrays.
-fn plain(value: &Value) -> Value {
-    match (value, value["class_name"].as_str()) {
-        (_, Some("__tuple__")) => plain(value.get("items").unwrap_or(&value["config"]["value"])),
-        (_, Some("__numpy__" | "__tensor__")) => plain(&value["config"]["value"]),
-        (_, Some("TensorShape")) => plain(&value["items"]),
-        (Value::Array(items), _) => items.iter().map(plain).collect(),
-        _ => value.clone(),
-    }
-}
-
-const TRAINING_ONLY: [&str; 11] = [
-    "ActivityRegularization",
+/// Layers that are random only in Keras's training.
+const RANDOM: [&str; 9] = [
     "AlphaDropout",
     "GaussianDropout",
     "GaussianNoise",
-    "Identity",
     "RandomBrightness",
     "RandomContrast",
     "RandomFlip",
@@ -239,17 +195,51 @@ const TRAINING_ONLY: [&str; 11] = [
     "RandomZoom",
 ];
 
+const RANDOM_SETTINGS: [&str; 13] = [
+    "factor",
+    "fill_mode",
+    "fill_value",
+    "height_factor",
+    "interpolation",
+    "mode",
+    "noise_shape",
+    "rate",
+    "rng_type",
+    "seed",
+    "stddev",
+    "value_range",
+    "width_factor",
+];
+
 impl Kind {
     /// `None` is a class that is not supported, and an error is a setting that is not.
     pub fn parse(class: &str, config: Config) -> Result<Option<Self>> {
-        ensure!(
-            config.values["data_format"] != "channels_first",
-            "it has channels first"
-        );
-        ensure!(
-            config.values["quantization_config"].is_null(),
-            "it is quantized"
-        );
+        let Some(kind) = Self::read(class, &config)? else {
+            return Ok(None);
+        };
+        config.only("data_format", "channels_last".to_owned())?;
+        if kind.only_moves_values() {
+            config.allow_integers();
+        }
+        config.finish()?;
+        Ok(Some(kind))
+    }
+
+    fn only_moves_values(&self) -> bool {
+        matches!(
+            self,
+            Self::Input
+                | Self::Identity
+                | Self::Flatten
+                | Self::Reshape(_)
+                | Self::Permute(_)
+                | Self::Pad(_)
+                | Self::Crop(_)
+                | Self::Concatenate { .. }
+        )
+    }
+
+    fn read(class: &str, config: &Config) -> Result<Option<Self>> {
         let (family, axes) = match (class.strip_suffix("1D"), class.strip_suffix("2D")) {
             (Some(family), _) => (family, 1),
             (_, Some(family)) => (family, 2),
@@ -272,14 +262,28 @@ impl Kind {
             })
         };
         Ok(Some(match (family, axes) {
-            ("InputLayer", 0) => Self::Input,
-            _ if TRAINING_ONLY.contains(&class) => Self::Identity,
-            ("Dropout", 0) | ("SpatialDropout", 1..) => Self::Dropout {
-                rate: config.get("rate")?,
-            },
+            ("InputLayer", 0) => {
+                config.ignore(&["batch_shape", "optional", "sparse"]);
+                config.only("ragged", false)?;
+                Self::Input
+            }
+            ("Identity" | "ActivityRegularization", 0) => {
+                config.ignore(&["l1", "l2"]);
+                Self::Identity
+            }
+            _ if RANDOM.contains(&class) => {
+                config.ignore(&RANDOM_SETTINGS);
+                Self::Random
+            }
+            ("Dropout", 0) | ("SpatialDropout", 1..) => {
+                config.ignore(&["noise_shape", "seed"]);
+                Self::Dropout {
+                    rate: config.get("rate")?,
+                }
+            }
             ("Dense", 0) => Self::Dense {
                 bias: config.or("use_bias", true)?,
-                activation: config.activation()?,
+                activation: config.kernel_activation()?,
             },
             ("Conv", 1..) => config.convolution(
                 Kernels::Ordinary {
@@ -294,15 +298,25 @@ impl Kind {
             ("GlobalMaxPooling", 1..) => global_pool("GlobalMaxPool")?,
             ("GlobalAveragePooling", 1..) => global_pool("GlobalAveragePool")?,
             ("BatchNormalization" | "BatchNormalizationV1" | "SyncBatchNormalization", 0) => {
+                config.only("renorm", false)?;
+                config.ignore(&[
+                    "fused",
+                    "renorm_clipping",
+                    "renorm_momentum",
+                    "synchronized",
+                ]);
                 Self::BatchNorm {
                     norm: config.norm()?,
                     momentum: config.or("momentum", 0.99)?,
                 }
             }
-            ("LayerNormalization", 0) => Self::LayerNorm(config.norm()?),
+            ("LayerNormalization", 0) => {
+                config.only("rms_scaling", false)?;
+                Self::LayerNorm(config.norm()?)
+            }
             ("Rescaling", 0) => Self::Rescale {
-                scale: config.numbers("scale")?,
-                offset: config.numbers("offset")?,
+                scale: config.vector("scale")?,
+                offset: config.vector("offset")?,
             },
             ("Normalization", 0) => config.normalize()?,
             ("Flatten", 0) => Self::Flatten,

@@ -1,13 +1,17 @@
 //! Keras models, from `.h5` and `.keras` files of Keras 2 and 3, translated to ONNX.
 
 mod activation;
+mod config;
 mod convolution;
 mod emit;
 mod layer;
 mod network;
 mod nodes;
+mod normalization;
+mod sharing;
 mod translate;
 mod weights;
+mod wiring;
 
 use std::path::Path;
 
@@ -15,6 +19,7 @@ use anyhow::{Context, Result, bail, ensure};
 use poprun_runtime::onnx::Model;
 use serde_json::Value;
 
+use self::config::{Format, Writer};
 use self::network::Network;
 use self::weights::Store;
 use crate::data::bytes::Bytes;
@@ -46,8 +51,12 @@ fn from_hdf5(file: &Bytes) -> Result<Network> {
             "it holds no model, at most its weights: save it with model.save(), not save_weights()"
         );
     };
-    let version = major_version(store.text("keras_version")?.as_deref());
-    let mut network = Network::parse(&json(&config)?, version)?;
+    ensure!(
+        config.len() as u64 <= JSON_BYTES_MAX,
+        "its configuration is over the limit of 64 MiB"
+    );
+    let writer = Writer::new(store.text("keras_version")?.as_deref(), Format::Hdf5);
+    let mut network = Network::parse(&json(&config)?, writer)?;
     store.load_by_name(&mut network)?;
     Ok(network)
 }
@@ -66,9 +75,15 @@ fn from_archive(file: &Bytes) -> Result<Network> {
         json(str::from_utf8(&member(name)?.bytes()?)?)
     };
     let config = json_member("config.json")?;
-    let version = major_version(json_member("metadata.json")?["keras_version"].as_str());
-    let mut network = Network::parse(&config, version)?;
-    Store::open(&member("model.weights.h5")?.bytes()?)?.load_by_class(&mut network, "")?;
+    let metadata = json_member("metadata.json")?;
+    let writer = Writer::new(metadata["keras_version"].as_str(), Format::Archive);
+    let mut network = Network::parse(&config, writer)?;
+    Store::open(&member("model.weights.h5")?.bytes()?)?.load_by_class(
+        &mut network,
+        "",
+        "",
+        None,
+    )?;
     Ok(network)
 }
 
@@ -82,10 +97,4 @@ fn json(text: &str) -> Result<Value> {
     serde_json::from_str(text)
         .or_else(|_| serde_json::from_str(&finite()))
         .context("its configuration is damaged")
-}
-
-fn major_version(version: Option<&str>) -> u32 {
-    version
-        .and_then(|version| version.split('.').next()?.parse().ok())
-        .unwrap_or(2)
 }

@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::emit::Call;
-use super::network::{Body, Layer, Network, Port, Wiring};
+use super::layer::Kind;
+use super::network::{Body, Layer, Network, Weights};
 use super::nodes::{Flow, Nodes};
+use super::wiring::{Bundle, Mode, Port, Wiring};
 use crate::data::excerpt;
 
 /// Models that are nested and shared multiply their calls, so a small file could ask for any number.
@@ -20,15 +22,16 @@ pub fn translate(network: &Network) -> Result<Nodes> {
     let mut walk = Walk {
         nodes: Nodes::new(),
         calls: 0,
+        holds_statistics: HashMap::new(),
     };
     let inputs = network
         .inputs
         .iter()
         .map(|(name, shape)| walk.nodes.input(name, shape));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
-    let outputs = walk.network(network, "", &inputs)?;
+    let outputs = walk.network(network, "", None, inputs.into())?.items;
     let layers: Vec<usize> = match &network.wiring {
-        Some(wiring) => wiring.outputs.iter().map(|port| port.layer).collect(),
+        Some(wiring) => wiring.outputs.items.iter().map(|port| port.layer).collect(),
         None => vec![network.layers.len() - 1; outputs.len()],
     };
     for (output, layer) in outputs.into_iter().zip(layers) {
@@ -40,18 +43,49 @@ pub fn translate(network: &Network) -> Result<Nodes> {
 struct Walk {
     nodes: Nodes,
     calls: usize,
+    /// For each batch norm so far, whether it is called with `training=False`.
+    holds_statistics: HashMap<String, bool>,
 }
 
+type Flows = Bundle<Flow>;
+
 impl Walk {
-    fn network(&mut self, network: &Network, scope: &str, inputs: &[Flow]) -> Result<Vec<Flow>> {
+    fn network(
+        &mut self,
+        network: &Network,
+        scope: &str,
+        mode: Option<Mode>,
+        mut inputs: Flows,
+    ) -> Result<Flows> {
+        if let Some(wiring) = &network.wiring {
+            inputs = in_order_of(network, wiring, inputs)?.into();
+        }
+        if network.fits_ranks && inputs.keys.is_none() {
+            for (flow, (_, shape)) in inputs.items.iter_mut().zip(&network.inputs) {
+                *flow = self.fit_rank(*flow, shape);
+            }
+        }
         match &network.wiring {
-            Some(wiring) => self.functional(network, wiring, scope, inputs),
+            Some(wiring) => self.functional(network, wiring, scope, mode, &inputs.items),
             None => network
                 .layers
                 .iter()
-                .try_fold(inputs.to_vec(), |flows, layer| {
-                    self.layer(layer, scope, &flows)
-                }),
+                .try_fold(inputs, |flows, layer| self.layer(layer, scope, mode, flows)),
+        }
+    }
+
+    /// Adds or drops a last axis of 1, as Keras does where a model is called on another rank.
+    fn fit_rank(&mut self, x: Flow, shape: &[Option<usize>]) -> Flow {
+        let op = match shape {
+            [_, .., Some(1)] if x.rank + 1 == shape.len() => "Unsqueeze",
+            [_, ..] if x.rank == shape.len() + 1 => "Squeeze",
+            _ => return x,
+        };
+        let (x, last) = (self.nodes.arrange(x, false), self.nodes.integers(vec![-1]));
+        Flow {
+            rank: shape.len(),
+            channels_first: false,
+            ..self.nodes.map(op, x, &[last], vec![])
         }
     }
 
@@ -60,30 +94,27 @@ impl Walk {
         network: &Network,
         wiring: &Wiring,
         scope: &str,
+        mode: Option<Mode>,
         inputs: &[Flow],
-    ) -> Result<Vec<Flow>> {
-        ensure!(
-            inputs.len() == wiring.inputs.len(),
-            "it is given {} inputs instead of {}",
-            inputs.len(),
-            wiring.inputs.len()
-        );
+    ) -> Result<Flows> {
         let mut results: HashMap<_, _> = wiring
             .inputs
+            .items
             .iter()
             .zip(inputs)
             .map(|(port, &flow)| ((port.layer, 0), vec![flow]))
             .collect();
-        let flows = |results: &HashMap<_, Vec<Flow>>, ports: &[Port]| -> Option<Vec<Flow>> {
-            ports
-                .iter()
-                .map(|port| {
-                    results
-                        .get(&(port.layer, port.call))?
-                        .get(port.output)
-                        .copied()
-                })
-                .collect()
+        let flows = |results: &HashMap<_, Vec<Flow>>, ports: &Bundle<Port>| {
+            let flow = |port: &Port| {
+                results
+                    .get(&(port.layer, port.call))?
+                    .get(port.output)
+                    .copied()
+            };
+            Some(Flows {
+                items: ports.items.iter().map(flow).collect::<Option<_>>()?,
+                keys: ports.keys.clone(),
+            })
         };
         // Layers are listed in order of use, but a shared layer's later calls need another pass.
         loop {
@@ -91,15 +122,20 @@ impl Walk {
                 return Ok(outputs);
             }
             let done = results.len();
-            for (layer, calls) in wiring.calls.iter().enumerate() {
-                for (call, ports) in calls.iter().enumerate() {
-                    if !results.contains_key(&(layer, call))
-                        && let Some(inputs) = flows(&results, ports)
+            for (place, (layer, calls)) in network.layers.iter().zip(&wiring.calls).enumerate() {
+                for (number, call) in calls.iter().enumerate() {
+                    if !results.contains_key(&(place, number))
+                        && let Some(inputs) = flows(&results, &call.inputs)
                     {
-                        results.insert(
-                            (layer, call),
-                            self.layer(&network.layers[layer], scope, &inputs)?,
+                        // An operator adds missing axes before the batch axis, and a layer after it.
+                        ensure!(
+                            !call.has_operands
+                                || inputs.items.is_sorted_by(|a, b| a.rank == b.rank),
+                            "{} has operands of different ranks: reshape one of them",
+                            excerpt(&layer.name)
                         );
+                        let outputs = self.layer(layer, scope, call.mode.or(mode), inputs)?;
+                        results.insert((place, number), outputs.items);
                     }
                 }
             }
@@ -109,7 +145,13 @@ impl Walk {
         }
     }
 
-    fn layer(&mut self, layer: &Layer, scope: &str, inputs: &[Flow]) -> Result<Vec<Flow>> {
+    fn layer(
+        &mut self,
+        layer: &Layer,
+        scope: &str,
+        mode: Option<Mode>,
+        inputs: Flows,
+    ) -> Result<Flows> {
         self.calls += 1;
         ensure!(
             self.calls <= CALLS_MAX,
@@ -117,18 +159,77 @@ impl Walk {
         );
         let path = format!("{scope}{}", layer.name);
         let outputs = match &layer.body {
-            Body::Nested(inner) => self.network(inner, &format!("{path}/"), inputs),
+            Body::Nested(inner) => self.network(inner, &format!("{path}/"), mode, inputs),
             Body::Single(kind, weights) => {
-                let weights = kind.weights().0.into_iter().zip(weights).collect();
-                self.nodes.enter(&path);
-                Call {
-                    nodes: &mut self.nodes,
-                    weights,
-                }
-                .emit(kind, inputs)
-                .map(|output| vec![output])
+                // To Keras, a batch norm that is not trainable is never in training.
+                let is_frozen = matches!(kind, Kind::BatchNorm { .. }) && !layer.trainable;
+                let mode = mode.filter(|_| !is_frozen || mode == Some(Mode::Inference));
+                self.nodes.enter(if weights.owner.is_empty() {
+                    &path
+                } else {
+                    &weights.owner
+                });
+                self.single(kind, weights, mode, &inputs.items)
+                    .map(|output| vec![output].into())
             }
         };
         outputs.with_context(|| format!("in layer {}", excerpt(&layer.name)))
     }
+
+    fn single(
+        &mut self,
+        kind: &Kind,
+        weights: &Weights,
+        mode: Option<Mode>,
+        inputs: &[Flow],
+    ) -> Result<Flow> {
+        ensure!(
+            mode != Some(Mode::Training)
+                || !matches!(
+                    kind,
+                    Kind::BatchNorm { .. } | Kind::Dropout { .. } | Kind::Random
+                ),
+            "the call's argument training=True is not supported: call it without that"
+        );
+        let is_inference = mode == Some(Mode::Inference);
+        if let Kind::BatchNorm { .. } = kind {
+            let earlier = self
+                .holds_statistics
+                .insert(weights.owner.clone(), is_inference);
+            ensure!(
+                earlier != Some(!is_inference),
+                "it is called both with and without training=False: choose one"
+            );
+        }
+        Call {
+            nodes: &mut self.nodes,
+            weights: kind.weights().0.into_iter().zip(&*weights.values).collect(),
+            is_inference,
+        }
+        .emit(kind, inputs)
+    }
+}
+
+/// What a Functional model is given, in the order of its inputs. A dictionary goes by its keys.
+fn in_order_of(network: &Network, wiring: &Wiring, given: Flows) -> Result<Vec<Flow>> {
+    let Some(keys) = given.keys else {
+        ensure!(
+            given.items.len() == network.inputs.len(),
+            "it is given {} inputs instead of {}",
+            given.items.len(),
+            network.inputs.len()
+        );
+        return Ok(given.items);
+    };
+    let given: HashMap<_, _> = keys.iter().zip(given.items).collect();
+    let wanted = network.inputs.iter().enumerate().map(|(place, (name, _))| {
+        let key = wiring
+            .inputs
+            .keys
+            .as_ref()
+            .map_or(name, |keys| &keys[place]);
+        let flow = given.get(key).copied();
+        flow.with_context(|| format!("it is given a dictionary without {}", excerpt(key)))
+    });
+    wanted.collect()
 }

@@ -1,13 +1,14 @@
 //! Finding each layer's weights in an HDF5 file.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use hdf5_reader::group::Group;
 use hdf5_reader::{Datatype, Hdf5File, OpenOptions};
 use ndarray::ArrayD;
 
-use super::network::{Body, Layer, Network};
+use super::network::{Body, Layer, Network, Weights};
+use super::sharing::Earlier;
 use crate::data::bytes::{Bytes, DEFLATE_RATIO_MAX, EXPANDED_BYTES_MAX};
 use crate::data::excerpt;
 
@@ -15,6 +16,7 @@ pub struct Store {
     file: Hdf5File,
     /// How many more bytes of weights the file could hold.
     room: u64,
+    earlier: Earlier,
 }
 
 impl Store {
@@ -29,7 +31,11 @@ impl Store {
             .with_max_chunk_bytes(room as usize);
         let file = Hdf5File::from_owner(bytes.clone(), options)
             .context("it is truncated, or not an HDF5 file")?;
-        Ok(Self { file, room })
+        Ok(Self {
+            file,
+            room,
+            earlier: Earlier::default(),
+        })
     }
 
     /// A text attribute of the root group.
@@ -73,28 +79,50 @@ impl Store {
         })
     }
 
-    fn fill(&mut self, layer: &mut Layer, paths: impl IntoIterator<Item = String>) -> Result<()> {
-        let Body::Single(kind, weights) = &mut layer.body else {
-            return Ok(());
-        };
+    /// Reads the weights of the layer at `path`, which are at `places` in the file.
+    fn fill(
+        &mut self,
+        layer: &mut Layer,
+        path: &str,
+        places: impl IntoIterator<Item = String>,
+    ) -> Result<()> {
+        let values = weight_roles(layer).0.into_iter().zip(places);
         // A normalisation layer's count of samples is of no use.
-        for (name, path) in kind
-            .weights()
-            .0
-            .into_iter()
-            .zip(paths)
+        let values = values
             .filter(|(name, _)| *name != "count")
-        {
-            let weight = self
-                .read(&path)
-                .with_context(|| format!("cannot read {}/{name}", excerpt(&layer.name)))?;
-            weights.push(weight);
-        }
+            .map(|(name, place)| {
+                self.read(&place)
+                    .with_context(|| format!("cannot read {}/{name}", excerpt(&layer.name)))
+            });
+        let (owner, values) = (path.into(), values.collect::<Result<_>>()?);
+        self.give(layer, path, Weights { owner, values });
         Ok(())
     }
 
+    /// Gives a layer the weights that the file holds only where it is first used.
+    fn fill_from_earlier(&mut self, layer: &mut Layer, path: &str, tail: &str) -> Result<()> {
+        self.give(layer, path, self.earlier.find(layer, tail)?);
+        Ok(())
+    }
+
+    fn give(&mut self, layer: &mut Layer, path: &str, weights: Weights) {
+        self.earlier.note(layer, path, &weights);
+        if let Body::Single(_, own) = &mut layer.body {
+            *own = weights;
+        }
+    }
+
     /// Reads the weights of a `.keras` file, where layers go by class and position, not by name.
-    pub fn load_by_class(&mut self, network: &mut Network, folder: &str) -> Result<()> {
+    ///
+    /// `folder` is the model's place in the file, and `scope` starts the paths of its layers. If the
+    /// file leaves out this model or one around it, `left_out` is where that starts in `scope`.
+    pub fn load_by_class(
+        &mut self,
+        network: &mut Network,
+        folder: &str,
+        scope: &str,
+        left_out: Option<usize>,
+    ) -> Result<()> {
         let mut seen = HashMap::new();
         for layer in &mut network.layers {
             let class = snake_case(&layer.class);
@@ -116,15 +144,26 @@ impl Store {
                         .into();
                     [format!("{folder}/{list}/{name}"), windows]
                 });
-            let places: Vec<String> = places.collect();
             let place = places
-                .iter()
-                .find(|place| self.file.group(place).is_ok())
-                .unwrap_or(&places[0]);
-            match &mut layer.body {
-                Body::Nested(inner) => self.load_by_class(inner, place)?,
-                Body::Single(..) => {
-                    self.fill(layer, (0..).map(|index| format!("{place}/vars/{index}")))?
+                .into_iter()
+                .find(|place| self.file.group(place).is_ok());
+            let left_out = left_out.or(place.is_none().then_some(scope.len()));
+            let (place, path) = (place.unwrap_or_default(), format!("{scope}{}", layer.name));
+            let count = weight_roles(layer).0.len();
+            let variable = |index| format!("{place}/vars/{index}");
+            match (&mut layer.body, left_out) {
+                (Body::Nested(inner), _) => {
+                    self.load_by_class(inner, &place, &format!("{path}/"), left_out)?
+                }
+                _ if count == 0 => {}
+                (_, Some(start)) => self.fill_from_earlier(layer, &path, &path[start..])?,
+                (_, None) => {
+                    ensure!(
+                        self.file.dataset(&variable(count)).is_err(),
+                        "layer {} has more weights than the {count} of Keras's own",
+                        excerpt(&layer.name)
+                    );
+                    self.fill(layer, &path, (0..count).map(variable))?
                 }
             }
         }
@@ -139,7 +178,7 @@ impl Store {
                 excerpt(&layer.name),
             );
             let mut leaves = Vec::new();
-            collect_leaves(layer, true, &mut leaves);
+            collect_leaves(layer, "", true, &mut leaves);
             let wanted: usize = leaves.iter().map(|leaf| leaf.count).sum();
             if wanted == 0 {
                 continue;
@@ -151,46 +190,68 @@ impl Store {
                 .and_then(|group| weight_names(&group));
             let listed =
                 listed.with_context(|| format!("cannot read the weights of layer {name}"))?;
+            // A layer that is used at several depths of a nested model is listed once.
+            let (mut seen, lacks_some) = (HashSet::new(), listed.len() < wanted);
+            let (leaves, repeats): (Vec<_>, Vec<_>) = leaves
+                .into_iter()
+                .partition(|leaf| !lacks_some || seen.insert(leaf.layer.name.clone()));
             ensure!(
-                listed.len() == wanted,
+                listed.len() == leaves.iter().map(|leaf| leaf.count).sum::<usize>(),
                 "layer {name} has {} weights instead of {wanted}",
                 listed.len()
             );
             let shares = share_by_name(&leaves, &listed)
                 .unwrap_or_else(|| share_by_position(&leaves, &listed));
             for (leaf, names) in leaves.into_iter().zip(shares) {
-                self.fill(
-                    leaf.layer,
-                    names.iter().map(|name| format!("{place}/{name}")),
-                )?;
+                let places = names.iter().map(|name| format!("{place}/{name}"));
+                self.fill(leaf.layer, &leaf.path, places)?;
+            }
+            for leaf in repeats {
+                self.fill_from_earlier(leaf.layer, &leaf.path, &leaf.layer.name.clone())?;
             }
         }
         Ok(())
     }
 }
 
+/// [`super::layer::Kind::weights`], of which a model has none of its own.
+fn weight_roles(layer: &Layer) -> (Vec<&'static str>, usize) {
+    match &layer.body {
+        Body::Single(kind, _) => kind.weights(),
+        Body::Nested(_) => (Vec::new(), 0),
+    }
+}
+
 /// A layer that has weights.
 struct Leaf<'a> {
     layer: &'a mut Layer,
+    path: String,
     count: usize,
     trainable: usize,
 }
 
-fn collect_leaves<'a>(layer: &'a mut Layer, trainable: bool, leaves: &mut Vec<Leaf<'a>>) {
-    let trainable = trainable && layer.trainable;
-    if let Body::Single(kind, _) = &layer.body {
-        let (names, can_train) = kind.weights();
-        let leaf = Leaf {
+fn collect_leaves<'a>(
+    layer: &'a mut Layer,
+    scope: &str,
+    trainable: bool,
+    leaves: &mut Vec<Leaf<'a>>,
+) {
+    let (path, trainable) = (
+        format!("{scope}{}", layer.name),
+        trainable && layer.trainable,
+    );
+    let (names, can_train) = weight_roles(layer);
+    if !names.is_empty() {
+        leaves.push(Leaf {
             layer,
+            path,
             count: names.len(),
             trainable: if trainable { can_train } else { 0 },
-        };
-        leaves.extend((leaf.count > 0).then_some(leaf));
+        });
     } else if let Body::Nested(inner) = &mut layer.body {
-        inner
-            .layers
-            .iter_mut()
-            .for_each(|layer| collect_leaves(layer, trainable, leaves));
+        for layer in &mut inner.layers {
+            collect_leaves(layer, &format!("{path}/"), trainable, leaves);
+        }
     }
 }
 

@@ -284,7 +284,10 @@ fn a_row_of_commas_takes_no_memory() {
         let refused = || assert_refused(table(&content, ""), &[row, "over 1048576 cells"]);
         assert!(peak_bytes(&refused) < 1 << 20);
     }
-    let padded = format!("a,y\n2,1\n{}", format!("1,0{}\n", &commas[..50_000]).repeat(20));
+    let padded = format!(
+        "a,y\n2,1\n{}",
+        format!("1,0{}\n", &commas[..50_000]).repeat(20)
+    );
     let read = || assert_eq!(table(&padded, "").unwrap().len(), 21);
     assert!(peak_bytes(&read) < 1 << 20);
 }

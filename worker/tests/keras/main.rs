@@ -1,12 +1,16 @@
 //! Files that real Keras wrote, against the outputs that it gave. See `make_fixtures.py`.
 
+mod calls;
+
 use std::path::{Path, PathBuf};
 
-use poprun_runtime::{AnchorKind, DataFlow, InferenceSession, Local, SessionOptions};
+use poprun_runtime::ndarray::{ArrayD, arr0};
+use poprun_runtime::*;
 use poprun_worker::ModelFile;
 use poprun_worker::data::{DataOptions, DataSet, InputNeed, Needs};
 
 const SAMPLES: usize = 5;
+const ENDINGS: [&str; 4] = ["2.h5", "2.keras", "3.h5", "3.keras"];
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -30,30 +34,37 @@ fn expected(network: &str, index: usize, shape: &[usize]) -> Vec<f32> {
 
 /// Checks the four files of a network: from Keras 2 and 3, as `.h5` and as `.keras`.
 fn check(network: &str, variant: &str, outputs: usize) {
-    for ending in ["2.h5", "2.keras", "3.h5", "3.keras"] {
-        let name = format!("{network}{variant}_{ending}");
-        let file = ModelFile::open(&fixture(&name)).unwrap();
-        let data = arrays(network, &file.needs());
-        let graph = file.graph(SAMPLES, &data.sample_shapes()).unwrap();
-        assert_eq!(graph.outputs().len(), outputs);
-        let anchor = |flow: DataFlow, &id| flow.anchor(id, AnchorKind::All);
-        let flow = graph.outputs().iter().fold(DataFlow::new(1), anchor);
-        let mut session =
-            InferenceSession::new(&graph, flow, SessionOptions::default(), Local::new(1)).unwrap();
-        for (index, input) in graph.inputs().enumerate() {
-            let room = session.input_mut::<f32>(input.id()).unwrap();
-            data.copy_inputs(index, 0..SAMPLES, room).unwrap();
-        }
-        session.run().unwrap();
-        for (index, &output) in graph.outputs().iter().enumerate() {
-            let got = session.anchor(output).unwrap().to_f32();
-            for (ours, keras) in got.iter().zip(expected(network, index, got.shape())) {
-                assert!(
-                    (ours - keras).abs() < 2e-5,
-                    "{name}, output {index}: {ours} for {keras}"
-                );
-            }
-        }
+    for ending in ENDINGS {
+        check_file(network, &format!("{network}{variant}_{ending}"), outputs);
+    }
+}
+
+fn check_file(network: &str, name: &str, outputs: usize) {
+    let file = ModelFile::open(&fixture(name)).unwrap();
+    let data = arrays(network, &file.needs());
+    let graph = file.graph(SAMPLES, &data.sample_shapes()).unwrap();
+    assert_eq!(graph.outputs().len(), outputs);
+    let anchor = |flow: DataFlow, &id| flow.anchor(id, AnchorKind::All);
+    let flow = graph.outputs().iter().fold(DataFlow::new(1), anchor);
+    let mut session =
+        InferenceSession::new(&graph, flow, SessionOptions::default(), Local::new(1)).unwrap();
+    for (index, input) in graph.inputs().enumerate() {
+        let room = session.input_mut::<f32>(input.id()).unwrap();
+        data.copy_inputs(index, 0..SAMPLES, room).unwrap();
+    }
+    session.run().unwrap();
+    for (index, &output) in graph.outputs().iter().enumerate() {
+        let got = session.anchor(output).unwrap().to_f32();
+        assert_matches_keras(&got, network, index, name);
+    }
+}
+
+fn assert_matches_keras(got: &ArrayD<f32>, network: &str, index: usize, name: &str) {
+    for (ours, keras) in got.iter().zip(expected(network, index, got.shape())) {
+        assert!(
+            (ours - keras).abs() < 2e-5,
+            "{name}, output {index}: {ours} for {keras}"
+        );
     }
 }
 

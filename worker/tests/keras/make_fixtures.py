@@ -4,7 +4,6 @@ Each network is saved by both, as .h5 and as .keras, with the same weights. NETW
 inputs and the outputs that Keras 3 gives; Keras 2 must agree.
 """
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -122,8 +121,6 @@ def save(name: str, build: Build, suffix: str = "") -> None:
 
 
 if __name__ == "__main__":
-    shutil.rmtree(FIXTURES, ignore_errors=True)
-    FIXTURES.mkdir()
     for start in ["input", "shape", "built"]:
         save("classifier", classifier(start), f"_{start}")
     for network in [images, nested, binary]:

@@ -1,0 +1,98 @@
+//! The ONNX nodes of the layers that normalise.
+
+use anyhow::{Result, ensure};
+
+use super::emit::Call;
+use super::layer::Norm;
+use super::nodes::{Flow, Id};
+
+impl Call<'_> {
+    /// The scale and shift of a normalisation, which are constants where the layer has none.
+    fn affine(&mut self, length: usize) -> Result<[Id; 2]> {
+        let mut part = |name, fill| {
+            anyhow::Ok(
+                self.vector(name)?
+                    .unwrap_or_else(|| self.nodes.constant(&[length], vec![fill; length])),
+            )
+        };
+        Ok([part("gamma", 1.0)?, part("beta", 0.0)?])
+    }
+
+    pub fn batch_norm(&mut self, x: Flow, norm: &Norm, momentum: f32) -> Result<Flow> {
+        let x = self.nodes.arrange(x, x.axis(norm.axis)? == x.rank - 1);
+        ensure!(
+            x.stored_axis(norm.axis)? == 1,
+            "it normalises a middle axis"
+        );
+        let mut inputs = self.affine(self.weight("moving_mean", 1)?.len())?.to_vec();
+        inputs.extend(
+            self.vector("moving_mean")?
+                .into_iter()
+                .chain(self.vector("moving_variance")?),
+        );
+        let attributes = vec![
+            ("epsilon", norm.epsilon.into()),
+            ("momentum", momentum.into()),
+        ];
+        Ok(self.nodes.map("BatchNormalization", x, &inputs, attributes))
+    }
+
+    /// ONNX's operator would use the batch's statistics in training, so this is plain arithmetic.
+    pub fn fixed_batch_norm(&mut self, x: Flow, norm: &Norm) -> Result<Flow> {
+        let mean = Vec::from_iter(self.weight("moving_mean", 1)?.iter().copied());
+        let variance = self.weight("moving_variance", 1)?;
+        let deviation = Vec::from_iter(variance.iter().map(|it| (it + norm.epsilon).sqrt()));
+        let centred = self.with_constant("Sub", x, &mean, norm.axis)?;
+        let mut y = self.with_constant("Div", centred, &deviation, norm.axis)?;
+        let mut shape = vec![1; x.rank - x.stored_axis(norm.axis)? as usize];
+        shape[0] = -1;
+        for (op, name) in [("Mul", "gamma"), ("Add", "beta")] {
+            if let Some(id) = self.vector(name)? {
+                let target = self.nodes.integers(shape.clone());
+                let along_axis = self
+                    .nodes
+                    .map("Reshape", Flow { id, ..x }, &[target], vec![]);
+                y = self.nodes.map(op, y, &[along_axis.id], vec![]);
+            }
+        }
+        Ok(y)
+    }
+
+    pub fn layer_norm(&mut self, x: Flow, norm: &Norm) -> Result<Flow> {
+        ensure!(
+            x.axis(norm.axis)? == x.rank - 1,
+            "it normalises an axis that is not the last"
+        );
+        let length = self
+            .weights
+            .values()
+            .next()
+            .map_or(1, |weight| weight.len());
+        let (x, affine) = (self.nodes.arrange(x, false), self.affine(length)?);
+        Ok(self.nodes.map(
+            "LayerNormalization",
+            x,
+            &affine,
+            vec![("epsilon", norm.epsilon.into())],
+        ))
+    }
+
+    pub fn normalize(&mut self, x: Flow, axis: i64, given: Option<[Vec<f32>; 2]>) -> Result<Flow> {
+        let stored = |name| {
+            self.weights
+                .get(name)
+                .into_iter()
+                .copied()
+                .flatten()
+                .copied()
+                .collect()
+        };
+        let [mean, variance] = given.unwrap_or_else(|| ["mean", "variance"].map(stored));
+        let deviation: Vec<f32> = variance
+            .iter()
+            .map(|variance| variance.sqrt().max(1e-7))
+            .collect();
+        let centred = self.with_constant("Sub", x, &mean, axis)?;
+        self.with_constant("Div", centred, &deviation, axis)
+    }
+}
