@@ -5,12 +5,16 @@ mod cli;
 use std::error::Error;
 use std::process::ExitCode;
 
+use nix::sys::signal::{SigSet, Signal};
 use poprun_launcher::{Options, Program};
 use poprun_worker::Job;
 
 use crate::cli::Request;
 
 fn main() -> ExitCode {
+    // A write past `ulimit -f` then fails, and its error names the file. Blocking the signal, unlike
+    // ignoring it, does not reach the user's programs: the launcher clears their mask.
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
     if let Some(status) = poprun_launcher::serve_if_agent() {
         return status;
     }

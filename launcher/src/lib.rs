@@ -70,11 +70,17 @@ pub fn launch(options: Options, program: Program) -> Result<ExitCode, BadOptions
     print_without_effect(&config.without_effect);
     if config.options.dry_run {
         let table = config.table(&config.layout);
-        let _ = match config.program.keeps_stdout_for_json() {
+        let written = match config.program.keeps_stdout_for_json() {
             true => io::stderr().write_all(table.as_bytes()),
             false => io::stdout().write_all(table.as_bytes()),
         };
-        return Ok(ExitCode::SUCCESS);
+        let outcome = match written {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(io::Error::other(
+                format!("cannot print the layout: {error}"),
+            )),
+            _ => Ok(0),
+        };
+        return Ok(status_of(outcome).into());
     }
     let outcome = match config.node_rank {
         None | Some(0) => supervisor::run(config),

@@ -164,6 +164,34 @@ fn the_log_folder_gets_every_instances_bytes_and_keeps_earlier_ones() {
 }
 
 #[test]
+fn a_limit_on_file_size_is_a_warning_for_a_log_and_an_error_for_the_output() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |line: &str| {
+        let mut job = from_shell(&format!(r#"ulimit -f 1; exec "$0" {line}"#));
+        job.current_dir(&folder).run()
+    };
+    run("--log-dir logs seq 1000")
+        .succeeds()
+        .says("cannot write to logs/instance-0.stdout.log: File too large");
+    run("seq 1000 > out")
+        .exits_with(1)
+        .fails_once_with("cannot write to stdout: File too large");
+    run("--dry-run true >> out")
+        .exits_with(1)
+        .fails_once_with("cannot print the layout");
+}
+
+#[test]
+fn a_program_meets_a_limit_on_file_size_as_it_would_in_the_shell() {
+    let folder = tempfile::tempdir().unwrap();
+    for (trap, status) in [("", 128 + nix::libc::SIGXFSZ), ("trap '' XFSZ;", 1)] {
+        let script = format!(r#"{trap} ulimit -c 0; ulimit -f 1; exec "$0" truncate -s 1M big"#);
+        let mut job = from_shell(&script);
+        job.current_dir(&folder).run().exits_with(status);
+    }
+}
+
+#[test]
 fn only_instance_0_gets_standard_input() {
     let mut job = shell("-n 3", "wc -c").stdin(Stdio::piped()).start();
     job.child.stdin.take().unwrap().write_all(b"hello").unwrap();

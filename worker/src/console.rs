@@ -1,7 +1,13 @@
 //! What a job prints. Instance 0 speaks for the job; on the others every call does nothing.
 
 use std::fmt::Display;
-use std::io::{IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+
+/// The code of the first error that lost a part of the result.
+static STDOUT_ERROR: OnceLock<i32> = OnceLock::new();
 
 /// The job's standard output and standard error.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +43,8 @@ impl Console {
             } else {
                 ""
             };
-            write_whole(std::io::stderr(), &format!("{erase_bar}{text}\n"));
+            // A closed pipe must not panic a job that may still have a checkpoint to write.
+            let _ = io::stderr().write_all(format!("{erase_bar}{text}\n").as_bytes());
         }
     }
 
@@ -50,7 +57,7 @@ impl Console {
         if self.json {
             self.note(text);
         } else if self.speaks {
-            write_whole(std::io::stdout(), &format!("{text}\n"));
+            print_result(&format!("{text}\n"));
         }
     }
 
@@ -58,20 +65,33 @@ impl Console {
     pub fn json(&self, value: &impl serde::Serialize) {
         if self.speaks && self.json {
             let line = serde_json::to_string(value).expect("results have string keys");
-            write_whole(std::io::stdout(), &format!("{line}\n"));
+            print_result(&format!("{line}\n"));
         }
     }
 }
 
-/// A closed pipe must not panic a job that may still have a checkpoint to write.
-fn write_whole(mut stream: impl Write, text: &str) {
-    let _ = stream.write_all(text.as_bytes());
+/// A reader that has gone away wants no more, so that is no error.
+fn print_result(text: &str) {
+    if let Err(error) = io::stdout().write_all(text.as_bytes())
+        && error.kind() != io::ErrorKind::BrokenPipe
+        && let Some(code) = error.raw_os_error()
+    {
+        STDOUT_ERROR.get_or_init(|| code);
+    }
+}
+
+/// Fails if a part of the result could not be written, as on a full disk.
+pub fn check_stdout() -> Result<()> {
+    let error = STDOUT_ERROR.get().copied();
+    error
+        .map_or(Ok(()), |code| Err(io::Error::from_raw_os_error(code)))
+        .context("cannot write to stdout")
 }
 
 fn terminal_columns() -> Option<usize> {
     // Under the launcher, standard error is a pipe, and the variable tells what lies behind it.
     match std::env::var("POPRUN_TERMINAL_COLUMNS") {
         Ok(columns) => columns.parse().ok(),
-        Err(_) => std::io::stderr().is_terminal().then_some(80),
+        Err(_) => io::stderr().is_terminal().then_some(80),
     }
 }

@@ -1,12 +1,13 @@
 //! This process as one instance of a built-in job.
 
+use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use popdist::{Communicator, Scheduler};
 use poprun_runtime::{Isa, SessionOptions};
 
-use crate::console::Console;
+use crate::console::{self, Console};
 use crate::options::positive_count;
 use crate::recovery::Stopped;
 
@@ -39,7 +40,8 @@ impl Instance {
                 threads,
                 isa,
                 console,
-            })
+            })?;
+            console::check_stdout()
         });
         match outcome.map_err(anyhow::Error::downcast::<Stopped>) {
             Ok(()) => ExitCode::SUCCESS,
@@ -52,8 +54,8 @@ impl Instance {
             Err(Err(error)) => {
                 // Only a fault between instances may be gone after a restart.
                 match error.chain().any(is_transient) {
-                    true => communicator.report_error(&format!("{error:#}")),
-                    false => communicator.report_bad_input(&format!("{error:#}")),
+                    true => communicator.report_error(&describe(&error)),
+                    false => communicator.report_bad_input(&describe(&error)),
                 }
                 ExitCode::FAILURE
             }
@@ -71,6 +73,17 @@ impl Instance {
             .threads(self.threads)
             .isa(self.isa)
             .ipus_per_replica(self.communicator.topology().num_ipus_per_replica())
+    }
+}
+
+/// The error with its causes, and with the fix where the system's own words do not show it.
+pub fn describe(error: &anyhow::Error) -> String {
+    let mut faults = error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>());
+    match faults.any(|fault| fault.kind() == io::ErrorKind::FileTooLarge) {
+        true => format!("{error:#}; raise the limit with ulimit -f"),
+        false => format!("{error:#}"),
     }
 }
 

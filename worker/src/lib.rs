@@ -27,6 +27,7 @@ mod run_folder;
 mod scoring;
 mod tensor_file;
 mod train;
+mod whole_file;
 
 use std::process::ExitCode;
 
@@ -115,10 +116,13 @@ pub fn run(job: Job) -> ExitCode {
 #[doc(hidden)]
 pub fn run_locally(job: Job, topology: &Topology) -> ExitCode {
     let console = Console::new(true, job.wants_json());
-    match job.execute_locally(topology, console) {
+    match job
+        .execute_locally(topology, console)
+        .and_then(|()| console::check_stdout())
+    {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            console.note(format_args!("error: {error:#}"));
+            console.note(format_args!("error: {}", instance::describe(&error)));
             ExitCode::FAILURE
         }
     }

@@ -1,9 +1,8 @@
 //! Prediction files. Each appears under its name only once it is whole.
 
 use std::borrow::Cow;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -168,14 +167,8 @@ impl<'a> Writer<'a> {
                 self.join_members()?;
             }
             let mut whole = self.file.into_inner().map_err(|error| error.into_error())?;
-            let mut builder = tempfile::Builder::new();
-            let mut file = builder
-                .permissions(Permissions::from_mode(0o666))
-                .tempfile_in(folder_of(path))?;
             whole.rewind()?;
-            std::io::copy(&mut whole, file.as_file_mut())?;
-            file.as_file().sync_all()?;
-            file.persist(path).map_err(|error| error.error)?;
+            crate::whole_file::write(path, |file| std::io::copy(&mut whole, file).map(drop))?;
             anyhow::Ok(())
         };
         finish().with_context(|| cannot_write(path))

@@ -4,6 +4,7 @@ mod chart;
 mod page;
 mod tables;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +13,7 @@ use serde::Deserialize;
 use crate::console::Console;
 use crate::run_folder::metrics::{self, Record};
 use crate::run_folder::{REPORT, RESULT, RunInfo};
+use crate::whole_file;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Options {
@@ -41,7 +43,8 @@ struct Finished {
 pub fn run(options: &Options, console: Console) -> Result<()> {
     let path = options.folder.join(REPORT);
     let page = page::render(&read(&options.folder, console)?);
-    std::fs::write(&path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    whole_file::write(&path, |file| file.write_all(page.as_bytes()))
+        .with_context(|| format!("cannot write {}", path.display()))?;
     console.say(path.display());
     Ok(())
 }

@@ -1,16 +1,19 @@
 //! `--trace`: a few steps of every instance, op by op, in Chrome's trace event format.
 
+use std::io::{ErrorKind, Write};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use poprun_runtime::{Span, TrainingSession};
 use serde_json::{Value, json};
 
 use super::timing::host_name;
-use crate::instance::Instance;
+use crate::console::Console;
+use crate::instance::{Instance, describe};
 use crate::run_folder::metrics::Record;
+use crate::whole_file;
 
 const STEPS: u64 = 5;
 /// The first steps touch fresh memory, so they are passed over where the run has enough.
@@ -83,9 +86,33 @@ impl Trace {
         self.name_tracks(instance);
         if let Some(all) = instance.communicator.gather_values(&self.events, 0)? {
             let text = json!({"traceEvents": all.concat()}).to_string();
-            std::fs::write(&self.path, text)
-                .with_context(|| format!("cannot write the trace {}", self.path.display()))?;
+            self.write(&text, instance.console)?;
         }
+        Ok(())
+    }
+
+    /// A wrong path is the user's to correct. A fault of the disk is not worth the training.
+    fn write(&self, text: &str, console: Console) -> Result<()> {
+        use ErrorKind::{
+            IsADirectory, NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem,
+        };
+        let Err(error) = whole_file::write(&self.path, |file| file.write_all(text.as_bytes()))
+        else {
+            return Ok(());
+        };
+        let is_wrong_path = matches!(
+            error.kind(),
+            NotFound | NotADirectory | IsADirectory | PermissionDenied | ReadOnlyFilesystem
+        );
+        let error = anyhow::Error::new(error)
+            .context(format!("cannot write the trace {}", self.path.display()));
+        if is_wrong_path {
+            return Err(error);
+        }
+        console.warn(format_args!(
+            "{}; the job goes on without it",
+            describe(&error)
+        ));
         Ok(())
     }
 
