@@ -140,5 +140,9 @@ fn an_existing_run_is_replaced_only_on_request() {
     assert_ne!(hash(&second), hash(&first));
     assert_eq!(sandbox.checkpoints("run"), [3]);
     sandbox.assert_each_step_once("run", 3);
-    assert_eq!(file_names(&sandbox.path("run")), files, "other files stay");
+    let now = file_names(&sandbox.path("run"));
+    assert!(
+        files.iter().all(|file| now.contains(file)),
+        "other files stay"
+    );
 }

@@ -2,8 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
 from html.parser import HTMLParser
 
 import pytest
@@ -47,6 +52,50 @@ def test_tensorboard_reads_each_step_once(run):
         expected = [(r["step"], pytest.approx(r[field])) for r in records if field in r]
         assert expected
         assert [(event.step, event.value) for event in events.Scalars(tag)] == expected
+
+
+@pytest.mark.parametrize("load_fast", ["true", "false"], ids=["data server", "Python reader"])
+def test_a_running_tensorboard_follows_each_start(tmp_path, load_fast):
+    def train(options):
+        line = f"train --output run --checkpoint-every 10 {options}"
+        subprocess.run([os.environ["POPRUN_BINARY"], *line.split()], cwd=tmp_path, check=True)
+
+    def await_the_losses_of_the_run():
+        lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+        expected = [[r["step"], pytest.approx(r["loss"])] for r in map(json.loads, lines)]
+        deadline = time.monotonic() + 120
+        while (shown := losses_at(address)) != expected:
+            assert time.monotonic() < deadline, shown
+            time.sleep(0.1)
+
+    train("--max-steps 20")
+    flags = f"--logdir run --host 127.0.0.1 --port 0 --reload_interval 1 --load_fast {load_fast}"
+    command = [sys.executable, "-m", "tensorboard.main", *flags.split()]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            addresses = (re.search(r"http://127.0.0.1:\d+", line) for line in server.stderr)
+            address = next(filter(None, addresses))[0]
+            await_the_losses_of_the_run()
+            # Steps 11 to 20 are taken again, and this time have other losses.
+            (tmp_path / "run/checkpoints/step-000000020.safetensors").unlink()
+            for options in [
+                "--resume --max-steps 30 --learning-rate 0.01",
+                "--resume --max-steps 40",
+                "--overwrite --max-steps 5 --seed 1",
+            ]:
+                train(options)
+                await_the_losses_of_the_run()
+        finally:
+            server.terminate()
+
+
+def losses_at(address):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"{address}/data/plugin/scalars/scalars?run=.&tag=train/loss") as reply:
+            return [[step, loss] for _, step, loss in json.load(reply)]
+    except urllib.error.HTTPError:
+        return None
 
 
 class Page(HTMLParser):

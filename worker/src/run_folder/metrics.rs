@@ -70,6 +70,7 @@ pub struct MetricsLog {
     folder: PathBuf,
     lines: File,
     line: Vec<u8>,
+    events_name: String,
     events: File,
     pending_events: Vec<u8>,
     events_time: f64,
@@ -86,11 +87,14 @@ impl MetricsLog {
             tensorboard::append_record(&mut events, &record);
         }
         // New files, so that what a straggler still appends goes to nameless ones.
+        let lines = folder.publish_bytes(FILE, &lines)?;
+        let (events_name, events) = tensorboard::publish(folder, &events)?;
         Ok(Self {
             folder: folder.path().to_owned(),
-            lines: folder.publish_bytes(FILE, &lines)?,
+            lines,
             line: Vec::with_capacity(512),
-            events: folder.publish_bytes(tensorboard::FILE, &events)?,
+            events_name,
+            events,
             pending_events: Vec::with_capacity(EVENTS_BYTES + 512),
             events_time: 0.0,
         })
@@ -116,7 +120,7 @@ impl MetricsLog {
     pub fn flush(&mut self) -> Result<()> {
         let written = self.events.write_all(&self.pending_events);
         self.pending_events.clear();
-        written.with_context(|| self.unwritable(tensorboard::FILE))
+        written.with_context(|| self.unwritable(&self.events_name))
     }
 
     fn unwritable(&self, name: &str) -> String {
