@@ -218,14 +218,12 @@ impl Trial {
 
 /// Leaves `writer` stopped if it has half written a checkpoint.
 fn stop_in_a_write(sandbox: &Sandbox, writer: Pid) -> Option<()> {
-    let private = sandbox.path("run/.writer");
+    let checkpoints = sandbox.path("run/checkpoints");
     let is_writing = || {
-        let staged = file_names(&private)
+        file_names(&checkpoints)
             .into_iter()
-            .flat_map(|name| file_names(&private.join(name)));
-        staged
-            .into_iter()
-            .any(|name| name.starts_with("checkpoints"))
+            .flat_map(|name| file_names(&checkpoints.join(name)))
+            .any(|staged| staged.ends_with(".partial"))
     };
     is_writing().then_some(())?;
     kill(writer, Signal::SIGSTOP).ok()?;

@@ -79,6 +79,16 @@ impl Sandbox {
         self.checkpoints(run).pop().unwrap_or(0)
     }
 
+    /// The name and the bytes of each file that a user sees in the run folder `run`.
+    pub fn contents(&self, run: &str) -> Vec<(String, Vec<u8>)> {
+        let files_in = |folder: PathBuf| {
+            let names = file_names(&folder).into_iter();
+            names.filter_map(move |name| Some((name.clone(), fs::read(folder.join(name)).ok()?)))
+        };
+        let folders = [self.path(run), self.path(run).join("checkpoints")];
+        folders.into_iter().flat_map(files_in).collect()
+    }
+
     /// One field of each line of `metrics.jsonl`.
     pub fn metric(&self, run: &str, field: &str) -> Vec<Value> {
         let text = fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap();

@@ -4,20 +4,24 @@ use std::fs;
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
-use crate::common::{BINARY, poprun};
+use crate::common::{BINARY, poprun, stat_fields};
 use crate::harness::{SMALL, Sandbox, count, file_names, hash};
 
 const JOB: &str = "--epochs 6 --checkpoint-every 20 --keep-best --output run";
 
 /// Three "hosts" on this machine. Their instances work in the folder `disk`, in which `$HOST` is
-/// the host's name.
+/// the host's name. A restart waits for as long as there is a file called `pause`.
 fn on_three_hosts(sandbox: &Sandbox, launch: &str, disk: &str, options: &str) -> Command {
     fs::write(sandbox.path("rsh"), "HOST=$1 exec sh -c \"$2\"").unwrap();
     let mut command = poprun(&format!(
         "--host a,b,c --num-instances 3 --num-replicas 4 --no-tags {launch}"
     ));
-    let script = format!("mkdir -p {disk}; cd {disk}; exec \"$0\" {SMALL} {JOB} {options}");
+    let script = format!(
+        "while [ $POPDIST_RESTART_COUNT != 0 -a -e pause ]; do sleep 0.01; done
+        mkdir -p {disk}; cd {disk}; exec \"$0\" {SMALL} {JOB} {options}"
+    );
     command.args(["--rsh", "sh rsh", "sh", "-c", &script, BINARY]);
     command
 }
@@ -88,10 +92,11 @@ fn hosts_that_share_a_disk_elect_one_writer() {
     let sandbox = Sandbox::new();
     let mut job = sandbox.spawn(&mut on_three_hosts(&sandbox, "", "shared", ""));
     sandbox.await_checkpoint(&mut job, "shared/run", 20);
-    assert!(
-        file_names(&sandbox.path("shared/run/.writer")).len() <= 2,
-        "the lock, and one writer's folder"
-    );
+    let private = sandbox.path("shared/run/.writer");
+    let writers = file_names(&private)
+        .into_iter()
+        .filter(|name| private.join(name).is_dir());
+    assert!(writers.count() <= 1);
     assert_eq!(
         hash(&job.finish().succeeds().result()),
         undisturbed(&sandbox)
@@ -120,4 +125,68 @@ fn hosts_with_different_data_find_out_before_the_first_step() {
         .spawn(&mut command)
         .finish()
         .fails_once_with("instance 2 does not have the data of instance 0");
+}
+
+#[test]
+fn one_host_with_a_checkpoint_is_enough_and_none_is_a_refusal_on_all() {
+    let sandbox = Sandbox::new();
+    let run = |options| {
+        sandbox
+            .spawn(&mut on_three_hosts(&sandbox, "", "$HOST", options))
+            .finish()
+    };
+    let remove = |folder: &str| fs::remove_dir_all(sandbox.path(folder)).unwrap();
+    run("--max-steps 2").succeeds();
+    remove("a/run/checkpoints");
+    remove("c/run/checkpoints");
+    let resumed = run("--max-steps 3 --resume").succeeds().result();
+    assert_eq!(count(&resumed, "resumed_from_step"), 2);
+
+    ["a/run", "b/run", "c/run/checkpoints"]
+        .into_iter()
+        .for_each(remove);
+    let before = sandbox.contents("c/run");
+    run("--max-steps 3 --resume").fails_once_with("it has no checkpoint");
+    assert!(sandbox.contents("c/run") == before);
+}
+
+#[test]
+fn no_host_overwrites_its_run_when_another_cannot_start() {
+    let sandbox = Sandbox::new();
+    let job = || on_three_hosts(&sandbox, "", "$HOST", "--max-steps 2 --overwrite");
+    sandbox.spawn(&mut job()).finish().succeeds();
+    let before = sandbox.contents("a/run");
+    let lock = fs::File::open(sandbox.path("c/run/.writer/lock")).unwrap();
+    lock.lock().unwrap();
+    let outcome = sandbox.spawn(&mut job()).finish();
+    outcome.fails_once_with("another job is writing");
+    assert!(sandbox.contents("a/run") == before);
+}
+
+#[test]
+fn a_shared_folder_stays_locked_when_its_writers_host_is_lost() {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("pause"), "").unwrap();
+    let launch = "--max-restarts 1 --min-instances 2";
+    let mut job = sandbox.spawn(&mut on_three_hosts(&sandbox, launch, "shared", ""));
+    let instances = [0, 1, 2].map(|index| job.instance(index, 0));
+    sandbox.await_checkpoint(&mut job, "shared/run", 20);
+    let has_the_lock = |instance: &Pid| {
+        let open = fs::read_dir(format!("/proc/{instance}/fd")).unwrap();
+        open.filter_map(|file| fs::read_link(file.ok()?.path()).ok())
+            .any(|path| path.ends_with(".writer/lock"))
+    };
+    let writer = instances.into_iter().find(has_the_lock).unwrap();
+    let agent = stat_fields(writer).unwrap()[1].parse().unwrap();
+    kill(Pid::from_raw(agent), Signal::SIGKILL).unwrap();
+    job.wait_for_output("restart 1 of 1", 1);
+
+    sandbox
+        .run(&format!(
+            "{SMALL} --max-steps 1 --output shared/run --overwrite"
+        ))
+        .fails_once_with("another job is writing");
+    fs::remove_file(sandbox.path("pause")).unwrap();
+    job.finish().succeeds();
+    sandbox.assert_each_step_once("shared/run", 540);
 }

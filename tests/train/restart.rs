@@ -2,6 +2,7 @@
 
 use nix::sys::signal::{Signal, kill};
 
+use crate::common::{BINARY, poprun};
 use crate::harness::{SMALL, Sandbox, count, hash};
 
 fn line(launch: &str, options: &str) -> String {
@@ -85,4 +86,26 @@ fn too_few_instances_end_the_job_and_leave_a_run_to_resume() {
             "resumed_from_step"
         ) >= saved
     );
+}
+
+#[test]
+fn a_second_job_is_refused_between_two_starts_and_not_after_the_launcher_is_killed() {
+    let sandbox = Sandbox::new();
+    let script = format!(
+        "[ $POPDIST_RESTART_COUNT = 0 ] || exec sleep 600
+        exec \"$0\" {SMALL} --epochs 100000 --checkpoint-every 20 --output run"
+    );
+    let mut job = sandbox.spawn(poprun("--max-restarts 1 sh -c").args([&script, BINARY]));
+    let saved = sandbox.await_checkpoint(&mut job, "run", 20);
+    kill(job.instance(0, 0), Signal::SIGKILL).unwrap();
+    job.instance(0, 1);
+    let second = format!("{SMALL} --max-steps 1 --output run --overwrite");
+    sandbox
+        .run(&second)
+        .fails_once_with("another job is writing to run");
+    assert!(sandbox.saved_step("run") >= saved);
+
+    job.signal(Signal::SIGKILL);
+    job.finish();
+    sandbox.result(&second);
 }

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::common::{BINARY, command, poprun};
-use crate::harness::{SMALL, Sandbox, count, file_names, fixture, hash};
+use crate::common::poprun;
+use crate::harness::{SMALL, Sandbox, count, fixture, hash};
 
 fn line(instances: usize, options: &str) -> String {
     format!("--num-instances {instances} --num-replicas 4 {SMALL} {options}")
@@ -171,57 +171,6 @@ fn a_newer_format_is_refused_and_left_alone() {
     fs::write(&path, bytes).unwrap();
     sandbox.run(&line).fails_once_with("format version 7");
     assert_eq!(sandbox.checkpoints("run"), [1, 2]);
-}
-
-/// A limit on the size of files makes a write fail part of the way, as a full disk does.
-#[test]
-fn a_failed_write_is_one_error_and_leaves_the_earlier_checkpoints_whole() {
-    let sandbox = Sandbox::new();
-    let line = |steps| {
-        format!(
-            "--max-restarts 1 --transport tcp {}",
-            line(
-                2,
-                &format!("--max-steps {steps} --checkpoint-every 10 --output run --resume")
-            )
-        )
-    };
-    sandbox.result(&line(20));
-    let script = format!("trap '' XFSZ; ulimit -f 200; exec \"$0\" {}", line(60));
-    let outcome = sandbox
-        .spawn(command("sh", "").args(["-c", &script, BINARY]))
-        .finish();
-    outcome.fails_once_with("cannot write run/checkpoints/step-000000030.safetensors");
-    assert_eq!(sandbox.checkpoints("run"), [10, 20]);
-    assert_eq!(file_names(&sandbox.path("run/.writer")), ["lock"]);
-    assert_eq!(count(&sandbox.result(&line(60)), "resumed_from_step"), 20);
-    sandbox.assert_each_step_once("run", 60);
-}
-
-#[test]
-#[ignore = "needs root"]
-fn a_full_disk_is_one_error_and_leaves_the_earlier_checkpoints_whole() {
-    let sandbox = Sandbox::new();
-    // The disk holds two checkpoints, and not the third.
-    let line = line(
-        2,
-        "--max-steps 60 --checkpoint-every 10 --output disk/run --resume",
-    );
-    let script = format!(
-        "mkdir disk; mount -t tmpfs -o size=1700k none disk; \"$0\" {line}; status=$?; cp -r disk/run run; exit $status"
-    );
-    let outcome = sandbox
-        .spawn(command("unshare", "").args(["--mount", "sh", "-c", &script, BINARY]))
-        .finish();
-    outcome.fails_once_with("No space left on device");
-    assert_eq!(sandbox.checkpoints("run"), [10, 20]);
-    assert_eq!(
-        count(
-            &sandbox.result(&line.replace("disk/", "")),
-            "resumed_from_step"
-        ),
-        20
-    );
 }
 
 /// The fixture is never made again: every later release must resume it.

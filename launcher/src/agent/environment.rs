@@ -8,8 +8,9 @@ use crate::protocol::Start;
 use crate::sys::{cpus, network};
 
 const SCRATCH: &str = "POPRUN_SCRATCH";
+const LOCK_KEEPER: &str = "POPRUN_LOCK_KEEPER";
 /// Those that an enclosing job may have left, which would mislead this job's instances.
-const NOT_INHERITED: [&str; 2] = [SCRATCH, "TORCHELASTIC_USE_AGENT_STORE"];
+const NOT_INHERITED: [&str; 3] = [SCRATCH, LOCK_KEEPER, "TORCHELASTIC_USE_AGENT_STORE"];
 
 /// What the instances of a host have in common, worked out once for each start.
 pub(super) struct Commands<'a> {
@@ -64,6 +65,9 @@ impl<'a> Commands<'a> {
         }
         if self.start.job.max_restarts > 0 {
             command.env(SCRATCH, &self.host.scratch);
+        }
+        if let Some(socket) = self.host.lock_keeper.get() {
+            command.env(LOCK_KEEPER, socket);
         }
         let mut settings = self.start.job.settings_of(instance, &setup.job_secret);
         settings.rendezvous = Some(self.start.rendezvous.to_string());

@@ -6,9 +6,11 @@ pub(crate) mod guard;
 mod input;
 mod lines;
 mod local;
+mod locks;
 mod pipes;
 mod run;
 
+use std::cell::OnceCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -70,7 +72,21 @@ struct Host {
     /// Read once: the path changes when the file is replaced under a running job.
     binary: PathBuf,
     scratch: PathBuf,
+    /// The socket that takes locks to keep, in a job that may restart.
+    lock_keeper: OnceCell<String>,
     uplink: Rc<Uplink>,
+}
+
+impl Host {
+    /// Sets up what the instances of one start leave to the next, unless that is done.
+    fn prepare_for_restarts(&self) -> Result<(), String> {
+        if self.lock_keeper.get().is_none() {
+            let name = locks::start_keeper()
+                .map_err(|error| format!("cannot open the socket that keeps locks: {error}"))?;
+            self.lock_keeper.get_or_init(|| name);
+        }
+        make_scratch(&self.scratch)
+    }
 }
 
 pub(crate) fn scratch_folder(name: &str) -> PathBuf {
@@ -131,6 +147,7 @@ async fn serve_link(scratch: &Path, place: Place) -> io::Result<()> {
         place,
         binary: std::env::current_exe()?,
         scratch: scratch.into(),
+        lock_keeper: OnceCell::new(),
         uplink: Rc::new(Uplink::new(outbox)),
     };
     Agent {

@@ -82,7 +82,7 @@ impl Run {
             return Err(ports::taken_message(start.master_port).into());
         }
         if start.job.max_restarts > 0 {
-            super::make_scratch(&host.scratch)?;
+            host.prepare_for_restarts()?;
         }
         let indices = start.job.layout.instances_on(start.host);
         let cpus = cpus::bind(host.setup.binding, indices.len())

@@ -1,111 +1,106 @@
-//! Sole write access to a run folder.
-//!
-//! Every start of a job has a token. The instance that creates the folder `.writer/TOKEN` is that
-//! start's writer, so hosts that share a file system elect one without talking. The writer holds a
-//! `flock` against other jobs, which the kernel drops however the process ends.
-//!
-//! Each change is a rename into or out of the token's folder, and a new writer removes the folders
-//! of older tokens. So a straggler's writes fail, even if it was stopped in the middle of one.
+//! Sole write access to a run folder. [`Lock`] keeps out other jobs, and [`Staging`] the
+//! stragglers of this one.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::FileExt;
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
 
-const PRIVATE: &str = ".writer";
-const LOCK: &str = "lock";
-/// Long enough for the instances of a launcher that was just killed to be gone.
-const LOCK_WAIT: Duration = Duration::from_secs(2);
+use super::lock::{Lock, Start};
+use super::staging::Staging;
+use crate::data::folder_of;
 
-/// One start of a job under our launcher.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Start {
-    /// The same over restarts.
-    pub job: String,
-    pub restart: u64,
-}
-
-impl Start {
-    pub fn from_environment() -> Option<Self> {
-        Some(Self {
-            restart: std::env::var("POPDIST_RESTART_COUNT").ok()?.parse().ok()?,
-            job: std::env::var("TORCHELASTIC_RUN_ID").ok()?,
-        })
-    }
-
-    fn follows(&self, other: &Start) -> bool {
-        self.job == other.job && self.restart > other.restart
-    }
-}
+/// Tells a restart that the folder's files are still those of the run that is to be replaced.
+const REPLACING: &str = ".writer/replacing";
 
 /// A run folder that only this process may write.
 #[derive(Debug)]
 pub struct Folder {
     root: PathBuf,
     staging: Staging,
-    lock: File,
-    is_restart: bool,
+    lock: Lock,
+    replacement: Mutex<Option<Replacement>>,
 }
 
-/// The token's folder, which goes when its writer does.
+/// A new run whose files wait out of sight, so that an early failure leaves the old run whole.
 #[derive(Debug)]
-struct Staging(PathBuf);
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
+struct Replacement {
+    old: Vec<String>,
+    waiting: BTreeSet<String>,
 }
 
 impl Folder {
     /// Becomes the writer of `root`. `None` means that another instance with this token did.
     pub fn claim(root: &Path, token: &str, start: Option<&Start>) -> Result<Option<Self>> {
-        let unwritable = || format!("cannot write to the run folder {}", root.display());
-        let private = root.join(PRIVATE);
-        fs::create_dir_all(&private).with_context(unwritable)?;
-        let staging = private.join(token);
-        let staging = match fs::create_dir(&staging) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
-            created => created
-                .map(|()| Staging(staging))
-                .with_context(unwritable)?,
+        let unwritable = || unwritable(root);
+        let Some(staging) = Staging::create(root, token).with_context(unwritable)? else {
+            return Ok(None);
         };
-        let Some((lock, last)) = acquire(&private.join(LOCK), start).with_context(unwritable)?
-        else {
+        let Some(lock) = Lock::acquire(root, start).with_context(unwritable)? else {
             bail!(
                 "another job is writing to {}: wait for it to end, or choose another folder",
                 root.display()
             );
         };
-        fence_off_others(&private, &staging.0).with_context(unwritable)?;
+        staging.fence_off_others(root).with_context(unwritable)?;
         Ok(Some(Self {
             root: root.to_owned(),
             staging,
             lock,
-            is_restart: follows(start, last.as_ref()),
+            replacement: Mutex::default(),
         }))
     }
 
     /// Whether an earlier start of this job signed the folder.
     pub fn is_restart(&self) -> bool {
-        self.is_restart
+        self.lock.is_restart
     }
 
-    /// Marks the folder's contents as this job's, so that its restarts resume from them.
+    /// Marks the folder as this job's, so that its restarts resume from it.
     pub fn sign(&self, start: Option<&Start>) -> Result<()> {
-        let signature = serde_json::to_vec(&start)?;
         self.lock
-            .write_all_at(&signature, 0)
-            .and_then(|()| self.lock.set_len(signature.len() as u64))
-            .with_context(|| format!("cannot write to the run folder {}", self.root.display()))
+            .sign(start)
+            .with_context(|| unwritable(&self.root))
     }
 
     pub fn path(&self) -> &Path {
         &self.root
+    }
+
+    /// Leaves the files `old` as they are, and holds back new ones, until [`Self::end_old_run`].
+    pub fn begin_replacing(&self, old: Vec<String>) -> Result<()> {
+        self.publish_bytes(REPLACING, b"")?;
+        let waiting = BTreeSet::new();
+        *self.replacement() = Some(Replacement { old, waiting });
+        Ok(())
+    }
+
+    pub fn is_replacing(&self) -> bool {
+        self.replacement().is_some()
+    }
+
+    /// Whether the last writer to begin a replacement did not end it.
+    pub fn was_left_replacing(&self) -> bool {
+        self.root.join(REPLACING).exists()
+    }
+
+    /// Puts the files that wait in the place of the old run's, if one is being replaced.
+    pub fn end_old_run(&self) -> Result<()> {
+        let mut replacement = self.replacement();
+        let Some(Replacement { old, waiting }) = replacement.take() else {
+            return Ok(());
+        };
+        for name in old.iter().filter(|&name| !waiting.contains(name)) {
+            self.remove(name)?;
+        }
+        for name in &waiting {
+            rename_durably(&self.staging.waiting_place(name), &self.root.join(name))
+                .with_context(|| self.cannot("write", name))?;
+        }
+        self.remove(REPLACING)
     }
 
     /// Makes or replaces the file `name`, whole or not at all, and returns it open at its end.
@@ -114,113 +109,112 @@ impl Folder {
         name: &str,
         write: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> Result<File> {
-        let (staged, target) = (self.staged(name), self.root.join(name));
-        let parent = target.parent().unwrap_or(&self.root);
-        let published = File::create(&staged).and_then(|mut file| {
-            write(&mut file)?;
-            file.sync_all()?;
-            fs::create_dir_all(parent)?;
-            fs::rename(&staged, &target)?;
-            File::open(parent)?.sync_all()?;
-            Ok(file)
-        });
-        published
-            .inspect_err(|_| drop(fs::remove_file(&staged)))
-            .with_context(|| format!("cannot write {}", target.display()))
+        self.stage(name, write, |staged| match &mut *self.replacement() {
+            Some(replacement) => {
+                replacement.waiting.insert(name.into());
+                fs::rename(staged, self.staging.waiting_place(name))
+            }
+            None => rename_durably(staged, &self.root.join(name)),
+        })
     }
 
     pub fn publish_bytes(&self, name: &str, bytes: &[u8]) -> Result<File> {
         self.publish(name, |file| file.write_all(bytes))
     }
 
-    /// The contents of the file `name`, if there is one.
+    /// Publishes a checkpoint. A run that is being replaced goes once that is safe on the disk.
+    pub fn publish_checkpoint(
+        &self,
+        name: &str,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result<()> {
+        let place = |staged: &Path| {
+            self.end_old_run().map_err(io::Error::other)?;
+            rename_durably(staged, &self.root.join(name))
+        };
+        self.stage(name, write, place).map(drop)
+    }
+
+    fn stage(
+        &self,
+        name: &str,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+        place: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> Result<File> {
+        let published = self.staging.through(name, "partial", |staged| {
+            let mut file = File::create(staged)?;
+            write(&mut file)?;
+            file.sync_all()?;
+            place(staged).map(|()| file)
+        });
+        published.with_context(|| self.cannot("write", name))
+    }
+
+    /// The contents of the file `name`, if this run has one.
     pub fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let path = self.root.join(name);
-        match fs::read(&path) {
+        match fs::read(self.place_of(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => read
-                .map(Some)
-                .with_context(|| format!("cannot read {}", path.display())),
+            read => read.map(Some).with_context(|| self.cannot("read", name)),
         }
     }
 
+    /// Waits until what was appended to the file `name` is on the disk, if this run has one.
+    pub fn sync(&self, name: &str) -> Result<()> {
+        File::open(self.place_of(name))
+            .map_or(Ok(()), |file| file.sync_all())
+            .with_context(|| self.cannot("write", name))
+    }
+
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let (path, staged) = (self.root.join(from), self.staged(from));
-        fs::rename(&path, &staged)
-            .and_then(|()| fs::rename(&staged, self.root.join(to)))
-            .with_context(|| format!("cannot rename {}", path.display()))
+        let rename = |staged: &Path| {
+            fs::rename(self.root.join(from), staged)?;
+            fs::rename(staged, self.root.join(to))
+        };
+        self.staging
+            .through(from, "renamed", rename)
+            .with_context(|| self.cannot("rename", from))
     }
 
     /// Removes the file `name`, if there is one.
     pub fn remove(&self, name: &str) -> Result<()> {
-        let (path, staged) = (self.root.join(name), self.staged(name));
+        let path = self.root.join(name);
         if path.symlink_metadata().is_err() {
             return Ok(());
         }
-        fs::rename(&path, &staged)
-            .and_then(|()| fs::remove_file(&staged))
-            .with_context(|| format!("cannot remove {}", path.display()))
+        let remove = |staged: &Path| {
+            fs::rename(&path, staged)?;
+            fs::remove_file(staged)
+        };
+        self.staging
+            .through(name, "removed", remove)
+            .with_context(|| self.cannot("remove", name))
     }
 
-    /// The suffix keeps a search for `*.safetensors` from finding half a file.
-    fn staged(&self, name: &str) -> PathBuf {
-        self.staging.0.join(name.replace('/', "-") + ".partial")
-    }
-}
-
-fn follows(later: Option<&Start>, earlier: Option<&Start>) -> bool {
-    later
-        .zip(earlier)
-        .is_some_and(|(later, earlier)| later.follows(earlier))
-}
-
-/// Locks `path` and returns it with its last signature, or `None` if it belongs to someone else.
-fn acquire(path: &Path, start: Option<&Start>) -> io::Result<Option<(File, Option<Start>)>> {
-    let deadline = Instant::now() + LOCK_WAIT;
-    loop {
-        let mut options = File::options();
-        let mut file = options
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(path)?;
-        // Where the file system has no locks, the newer job fences off the older one instead.
-        let held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        let mut signature = Vec::new();
-        file.read_to_end(&mut signature)?;
-        let last: Option<Start> = serde_json::from_slice(&signature).unwrap_or(None);
-        if follows(last.as_ref(), start) {
-            return Ok(None);
-        } else if !held {
-            return Ok(Some((file, last)));
-        } else if follows(start, last.as_ref()) {
-            // The holder is a straggler on a lost host: leave it the lock of a nameless file.
-            let replacement = path.with_extension("new");
-            fs::write(&replacement, &signature)?;
-            fs::rename(&replacement, path)?;
-        } else if Instant::now() > deadline {
-            return Ok(None);
-        } else {
-            std::thread::sleep(Duration::from_millis(10));
+    fn place_of(&self, name: &str) -> PathBuf {
+        match self.is_replacing() {
+            true => self.staging.waiting_place(name),
+            false => self.root.join(name),
         }
     }
+
+    fn replacement(&self) -> MutexGuard<'_, Option<Replacement>> {
+        self.replacement
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn cannot(&self, verb: &str, name: &str) -> String {
+        format!("cannot {verb} {}", self.root.join(name).display())
+    }
 }
 
-fn fence_off_others(private: &Path, staging: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(private)? {
-        let path = entry?.path();
-        if path.is_dir() && path != staging {
-            // The rename is the fence. Removal may fail while a straggler has a file open on NFS.
-            let fenced = path.with_extension("old");
-            match fs::rename(&path, &fenced) {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                _ => drop(fs::remove_dir_all(&fenced)),
-            }
-        }
-    }
-    // The last holder of the lock may have removed ours while we waited.
-    fs::create_dir_all(staging)
+fn unwritable(root: &Path) -> String {
+    format!("cannot write to the run folder {}", root.display())
+}
+
+fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to)?;
+    File::open(folder_of(to))?.sync_all()
 }
 
 #[cfg(test)]
@@ -268,18 +262,21 @@ mod tests {
 
     #[test]
     fn a_restart_fences_off_a_straggler_in_the_middle_of_a_write() {
-        let root = tempfile::tempdir().unwrap();
-        let straggler = claim(root.path(), "a", 0).unwrap().unwrap();
-        let late_write = straggler.publish("file", |file| {
-            let restart = claim(root.path(), "a", 1).unwrap().unwrap();
-            assert!(restart.is_restart());
-            restart.publish_bytes("file", b"new").unwrap();
-            file.write_all(b"stale")
-        });
-        assert!(late_write.is_err());
-        assert!(straggler.remove("file").is_err());
-        assert!(claim(root.path(), "a", 0).is_err());
-        assert_eq!(fs::read(root.path().join("file")).unwrap(), b"new");
+        for name in ["file", "checkpoints/file"] {
+            let root = tempfile::tempdir().unwrap();
+            let straggler = claim(root.path(), "a", 0).unwrap().unwrap();
+            let late_write = straggler.publish(name, |file| {
+                let restart = claim(root.path(), "a", 1).unwrap().unwrap();
+                assert!(restart.is_restart());
+                restart.publish_bytes(name, b"new").unwrap();
+                file.write_all(b"stale")
+            });
+            assert!(late_write.is_err());
+            assert!(straggler.publish_bytes(name, b"stale").is_err());
+            assert!(straggler.remove(name).is_err());
+            assert!(claim(root.path(), "a", 0).is_err());
+            assert_eq!(fs::read(root.path().join(name)).unwrap(), b"new");
+        }
     }
 
     #[test]
@@ -293,6 +290,7 @@ mod tests {
         };
         assert!(folder.publish("file", full).is_err());
         assert_eq!(folder.read("file").unwrap().unwrap(), b"old");
-        assert_eq!(fs::read_dir(&folder.staging.0).unwrap().count(), 0);
+        let staged = fs::read_dir(root.path().join(".writer/a0")).unwrap();
+        assert_eq!(staged.count(), 0);
     }
 }

@@ -7,11 +7,14 @@
 
 mod cadence;
 mod checkpoint;
+mod existing;
 mod folder;
+mod lock;
 mod options;
 mod preemption;
 mod restore;
 mod settings;
+mod staging;
 mod store;
 pub(crate) mod unpacked;
 mod writer;
@@ -33,6 +36,10 @@ pub(crate) use folder::Folder;
 pub use options::{Existing, RecoveryOptions};
 use preemption::Preemption;
 use writer::Writer;
+
+/// A run that is being replaced goes at the new one's first checkpoint. A fixed interval may put
+/// that far off, and the new run's metrics would stay out of sight, so it goes after this step.
+const LAST_STEP_BESIDE_OLD_RUN: u64 = 100;
 
 /// A signal stopped the run, at the same step on every instance. Its text says how to resume.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -132,12 +139,22 @@ impl Recovery {
         if root.is_none() && options.every_steps.is_some() {
             console.warn("no checkpoints are written without an --output folder or --max-restarts");
         }
-        let folder = match root.filter(|_| topology.local_instance_index() == 0) {
-            Some(root) => restore::claim(&root, &token, &options)?,
+        let is_first_on_host = topology.local_instance_index() == 0;
+        let folder = match root.filter(|_| is_first_on_host) {
+            Some(root) => existing::claim(&root, &token, &options)?,
             None => None,
         };
         let (resumed, checkpoint) =
             restore::restore(communicator, console, folder.as_ref(), &options)?.unzip();
+        // Every folder is this job's by now, so hosts that share one with its writer lock it too.
+        if let Some(root) = options.folder.as_ref().filter(|_| is_first_on_host)
+            && let Err(error) = lock::hold_across_restarts(root)
+        {
+            Console::new(true, false).warn(format_args!(
+                "cannot keep other jobs out of {} during a restart: {error}",
+                root.display()
+            ));
+        }
         let recovery = Self {
             communicator: communicator.clone(),
             writer: folder.map(|folder| Writer::new(folder, options.companions)),
@@ -161,6 +178,9 @@ impl Recovery {
         step: u64,
         checkpoint: impl FnOnce() -> Result<Checkpoint>,
     ) -> Result<Option<Stopped>> {
+        if step == LAST_STEP_BESIDE_OLD_RUN && self.awaits_first_fixed_checkpoint() {
+            self.output().map(Folder::end_old_run).transpose()?;
+        }
         if !self.votes.is_due_after_this_step() && !self.cadence.is_fixed_at(step) {
             return Ok(None);
         }
@@ -197,6 +217,10 @@ impl Recovery {
             .as_ref()
             .and(self.writer.as_ref())
             .map(Writer::folder)
+    }
+
+    fn awaits_first_fixed_checkpoint(&self) -> bool {
+        self.saved_step.is_none() && matches!(self.cadence, Cadence::EverySteps(_))
     }
 
     /// Finds out whether all instances are ready for a checkpoint, and whether any got a signal.

@@ -15,7 +15,7 @@ pub enum Existing {
     Refuse,
     /// Carry on from its newest good checkpoint, or from the beginning if it has none.
     Resume,
-    /// Remove it, and start from the beginning.
+    /// Start from the beginning, and remove it once the new run is under way.
     Overwrite,
 }
 
@@ -28,6 +28,7 @@ pub struct RecoveryOptions {
     pub(super) settings: Settings,
     pub(super) adjustable_settings: Settings,
     pub(super) companions: &'static [&'static str],
+    pub(super) results: &'static [&'static str],
     pub(super) products: &'static [&'static str],
 }
 
@@ -59,13 +60,15 @@ impl RecoveryOptions {
     }
 
     /// Names the run's other files, which [`Existing`] covers too. Companions go wherever a
-    /// checkpoint is sent, and products are made again from it.
+    /// checkpoint is sent, and the first is there from the start. Results are those of a finished
+    /// run. They and the products are made again from a checkpoint.
     pub(crate) fn files(
         mut self,
         companions: &'static [&'static str],
+        results: &'static [&'static str],
         products: &'static [&'static str],
     ) -> Self {
-        (self.companions, self.products) = (companions, products);
+        (self.companions, self.results, self.products) = (companions, results, products);
         self
     }
 }

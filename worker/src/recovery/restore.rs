@@ -1,44 +1,17 @@
-//! The start of a run: who writes each folder, and which checkpoint everyone carries on from.
+//! The start of a run: which checkpoint everyone carries on from.
 
 use std::io::Write;
-use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use popdist::Communicator;
 
 use super::checkpoint::{self, Checkpoint, Manifest};
-use super::folder::{Folder, Start};
-use super::options::{Existing, RecoveryOptions};
+use super::existing;
+use super::folder::Folder;
+use super::options::RecoveryOptions;
 use super::settings::differences;
-use super::store::{self, Found};
+use super::store::{self, Damaged, Found};
 use crate::console::Console;
-
-/// Claims `root` if this instance is the one to write it, and deals with the run that is there.
-pub fn claim(root: &Path, token: &str, options: &RecoveryOptions) -> Result<Option<Folder>> {
-    let start = Start::from_environment();
-    let Some(folder) = Folder::claim(root, token, start.as_ref())? else {
-        return Ok(None);
-    };
-    let others = options.companions.iter().chain(options.products);
-    let mut files = store::names(&folder)?;
-    files.extend(
-        others
-            .filter(|name| root.join(name).exists())
-            .map(|name| name.to_string()),
-    );
-    match options.existing {
-        _ if folder.is_restart() => {}
-        Existing::Resume => {}
-        Existing::Overwrite => files.iter().try_for_each(|name| folder.remove(name))?,
-        Existing::Refuse => ensure!(
-            files.is_empty(),
-            "{} already holds a run: carry on with --resume, replace it with --overwrite, or choose another folder",
-            root.display()
-        ),
-    }
-    folder.sign(start.as_ref())?;
-    Ok(Some(folder))
-}
 
 /// Gives every instance, and every folder, the newest good checkpoint that any folder has.
 pub fn restore(
@@ -47,20 +20,29 @@ pub fn restore(
     folder: Option<&Folder>,
     options: &RecoveryOptions,
 ) -> Result<Option<(Manifest, Checkpoint)>> {
-    let (found, warnings) = match folder {
+    let kept = folder.filter(|folder| !folder.is_replacing());
+    let (found, damaged) = match kept {
         Some(folder) => inspect(folder, options)?,
         None => Default::default(),
     };
     let mine = found
         .as_ref()
         .map(|found| (found.manifest.step, found.manifest.checksum()));
-    let offers = communicator.all_gather_values(&(mine, warnings))?;
-    offers
-        .iter()
-        .flat_map(|(_, warnings)| warnings)
-        .for_each(|warning| console.warn(warning));
-    let Some(source) = newest_offer(offers.iter().map(|(offer, _)| offer.map(|(step, _)| step)))
-    else {
+    let objection = kept.and_then(|folder| objection_to_beginning(folder, options, &damaged));
+    let offers = communicator.all_gather_values(&(mine, objection))?;
+    let source = newest_offer(offers.iter().map(|(offer, _)| offer.map(|(step, _)| step)));
+    let objection = offers.iter().find_map(|(_, objection)| objection.as_ref());
+    if let (None, Some(objection)) = (source, objection) {
+        bail!("{objection}");
+    }
+
+    let warnings = kept.map_or(Ok(Vec::new()), |folder| set_aside(folder, damaged))?;
+    for warning in communicator.all_gather_values(&warnings)?.concat() {
+        console.warn(warning);
+    }
+    let Some(source) = source else {
+        kept.map(|folder| folder.remove(store::HAS_SAVED))
+            .transpose()?;
         return Ok(None);
     };
 
@@ -85,8 +67,8 @@ pub fn restore(
     Ok(Some((manifest, checkpoint)))
 }
 
-/// Finds the folder's newest good checkpoint, refuses another run's, and sets damaged ones aside.
-fn inspect(folder: &Folder, options: &RecoveryOptions) -> Result<(Option<Found>, Vec<String>)> {
+/// Finds the folder's newest good checkpoint and the damaged ones, and refuses another run's.
+fn inspect(folder: &Folder, options: &RecoveryOptions) -> Result<(Option<Found>, Vec<Damaged>)> {
     let (found, damaged) = store::newest(folder)?;
     if let Some(Found { manifest, .. }) = &found {
         let differences = differences(&manifest.settings, &options.settings);
@@ -98,8 +80,32 @@ fn inspect(folder: &Folder, options: &RecoveryOptions) -> Result<(Option<Found>,
             );
         }
     }
+    Ok((found, damaged))
+}
+
+/// Why the run must not start from the beginning in `folder`, should no host have a checkpoint.
+fn objection_to_beginning(
+    folder: &Folder,
+    options: &RecoveryOptions,
+    damaged: &[Damaged],
+) -> Option<String> {
+    // The launcher's scratch folder holds nothing of the user's.
+    options.folder.as_ref()?;
+    let file = existing::file_at_stake(folder, options, !damaged.is_empty())?;
+    let lack = match damaged.first() {
+        Some(Damaged { name, reason }) => format!("every checkpoint is damaged ({name}: {reason})"),
+        None => "it has no checkpoint".into(),
+    };
+    Some(format!(
+        "cannot resume {}: {lack}, and training from the beginning would replace its {file}. Put a checkpoint back, choose another folder, or replace the run with --overwrite",
+        folder.path().display()
+    ))
+}
+
+/// Renames the damaged checkpoints, and returns a warning for each.
+fn set_aside(folder: &Folder, damaged: Vec<Damaged>) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
-    for store::Damaged { name, reason } in damaged {
+    for Damaged { name, reason } in damaged {
         folder.rename(&name, &format!("{name}.damaged"))?;
         let path = folder.path().join(name);
         warnings.push(format!(
@@ -107,7 +113,7 @@ fn inspect(folder: &Folder, options: &RecoveryOptions) -> Result<(Option<Found>,
             path.display()
         ));
     }
-    Ok((found, warnings))
+    Ok(warnings)
 }
 
 /// The first instance that has the latest step.

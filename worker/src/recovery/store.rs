@@ -3,12 +3,14 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::checkpoint::{self, Manifest, NewerVersion};
 use super::folder::Folder;
 
-const SUBFOLDER: &str = "checkpoints";
+pub const SUBFOLDER: &str = "checkpoints";
+/// Tells a run whose checkpoints were removed from one that never had any.
+pub const HAS_SAVED: &str = ".writer/has-saved";
 const KEPT: usize = 2;
 
 /// A checkpoint whose checksums hold.
@@ -33,7 +35,14 @@ pub fn names(folder: &Folder) -> Result<Vec<String>> {
     let files = fs::read_dir(&path)
         .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
     let files: Vec<_> = match files {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            ensure!(
+                !path.is_symlink(),
+                "{} is a link to a folder that does not exist: make that folder, or remove the link",
+                path.display()
+            );
+            Vec::new()
+        }
         files => files.with_context(|| format!("cannot read {}", path.display()))?,
     };
     let numbered = |file: &str| {
@@ -76,7 +85,10 @@ pub fn add(
     step: u64,
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> Result<()> {
-    folder.publish(&name(step), write)?;
+    folder.publish_checkpoint(&name(step), write)?;
+    if !folder.path().join(HAS_SAVED).exists() {
+        folder.publish_bytes(HAS_SAVED, b"")?;
+    }
     names(folder)?
         .iter()
         .skip(KEPT)

@@ -1,11 +1,11 @@
 //! Writes checkpoints off the training thread, one at a time.
 
-use std::fs::File;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
 use poprun_runtime::NamedTensors;
 
 use super::checkpoint::{self, Manifest};
@@ -40,7 +40,10 @@ impl Writer {
         let (folder, companions) = (self.folder.clone(), self.companions);
         let write = move || {
             let started = Instant::now();
-            sync(&folder, companions)?;
+            // Passing `ulimit -f` is then an error, in a user's own program too.
+            SigSet::from(Signal::SIGXFSZ).thread_block()?;
+            // After a power cut, a checkpoint must not be ahead of the metrics that lead up to it.
+            companions.iter().try_for_each(|name| folder.sync(name))?;
             store::add(&folder, manifest.step, |file| {
                 checkpoint::write(file, &manifest, &state)
             })?;
@@ -80,15 +83,4 @@ impl Drop for Writer {
     fn drop(&mut self) {
         self.in_flight.take().map(JoinHandle::join);
     }
-}
-
-/// After a power cut, a checkpoint must not be ahead of the metrics that lead up to it.
-fn sync(folder: &Folder, names: &[&str]) -> Result<()> {
-    for path in names.iter().map(|name| folder.path().join(name)) {
-        if let Ok(file) = File::open(&path) {
-            file.sync_all()
-                .with_context(|| format!("cannot write {}", path.display()))?;
-        }
-    }
-    Ok(())
 }

@@ -132,7 +132,8 @@ impl Options {
             .every(self.saving.checkpoint_every)
             .files(
                 &[metrics::FILE, BEST_WEIGHTS],
-                &[WEIGHTS, ONNX, INFO, RESULT, REPORT, tensorboard::FILE],
+                &[WEIGHTS, ONNX, RESULT],
+                &[INFO, REPORT, tensorboard::FILE],
             )
             .setting("model", model)
             .setting("new head", self.new_head)
