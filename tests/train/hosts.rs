@@ -6,7 +6,7 @@ use std::process::Command;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::common::{BINARY, poprun, stat_fields};
+use crate::common::{BINARY, Finished, poprun, stat_fields};
 use crate::harness::{SMALL, Sandbox, count, file_names, hash};
 
 const JOB: &str = "--epochs 6 --checkpoint-every 20 --keep-best --output run";
@@ -26,6 +26,12 @@ fn on_three_hosts(sandbox: &Sandbox, launch: &str, disk: &str, options: &str) ->
     command
 }
 
+fn run_on_own_disks(sandbox: &Sandbox, options: &str) -> Finished {
+    sandbox
+        .spawn(&mut on_three_hosts(sandbox, "", "$HOST", options))
+        .finish()
+}
+
 fn undisturbed(sandbox: &Sandbox) -> String {
     hash(&sandbox.result(&format!("--num-replicas 4 {SMALL} {JOB}")))
 }
@@ -33,11 +39,7 @@ fn undisturbed(sandbox: &Sandbox) -> String {
 #[test]
 fn the_newest_good_checkpoint_is_sent_to_the_hosts_that_lack_it() {
     let sandbox = Sandbox::new();
-    let run = |options| {
-        sandbox
-            .spawn(&mut on_three_hosts(&sandbox, "", "$HOST", options))
-            .finish()
-    };
+    let run = |options| run_on_own_disks(&sandbox, options);
     run("--max-steps 100").succeeds();
     fs::remove_dir_all(sandbox.path("a")).unwrap();
     fs::write(sandbox.checkpoint_path("b/run", 100), "damaged").unwrap();
@@ -130,11 +132,7 @@ fn hosts_with_different_data_find_out_before_the_first_step() {
 #[test]
 fn one_host_with_a_checkpoint_is_enough_and_none_is_a_refusal_on_all() {
     let sandbox = Sandbox::new();
-    let run = |options| {
-        sandbox
-            .spawn(&mut on_three_hosts(&sandbox, "", "$HOST", options))
-            .finish()
-    };
+    let run = |options| run_on_own_disks(&sandbox, options);
     let remove = |folder: &str| fs::remove_dir_all(sandbox.path(folder)).unwrap();
     run("--max-steps 2").succeeds();
     remove("a/run/checkpoints");
@@ -153,13 +151,12 @@ fn one_host_with_a_checkpoint_is_enough_and_none_is_a_refusal_on_all() {
 #[test]
 fn no_host_overwrites_its_run_when_another_cannot_start() {
     let sandbox = Sandbox::new();
-    let job = || on_three_hosts(&sandbox, "", "$HOST", "--max-steps 2 --overwrite");
-    sandbox.spawn(&mut job()).finish().succeeds();
+    let run = || run_on_own_disks(&sandbox, "--max-steps 2 --overwrite");
+    run().succeeds();
     let before = sandbox.contents("a/run");
     let lock = fs::File::open(sandbox.path("c/run/.writer/lock")).unwrap();
     lock.lock().unwrap();
-    let outcome = sandbox.spawn(&mut job()).finish();
-    outcome.fails_once_with("another job is writing");
+    run().fails_once_with("another job is writing");
     assert!(sandbox.contents("a/run") == before);
 }
 
