@@ -3,6 +3,10 @@
 # The two pretrained models come from Hugging Face.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+if [ ! -d /usr/share/datasets/fashion-mnist ]; then
+    apt-get update -qq
+    apt-get install -y -qq dataset-fashion-mnist
+fi
 python=$(benches/setup.sh)/env/bin/python
 "$python" -m pip install -q pytest
 # This reuses the first tier's build, which has the examples.

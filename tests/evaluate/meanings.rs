@@ -133,7 +133,10 @@ fn scores_is_refused_where_it_would_have_no_effect() {
             "below 0 or above 1",
         ),
         ("train", "built-in"),
-        ("train --model model.onnx --new-head", "new head"),
+        (
+            "train --model model.onnx --new-head --task classification",
+            "new head",
+        ),
     ] {
         let line = format!("{line} --data data.csv --scores probabilities");
         workspace.run(&line).fails_once_with(message);
@@ -220,5 +223,5 @@ fn a_label_for_each_pixel_is_not_regressed_in_silence() {
         .run("train --epochs 1 --data masks")
         .succeeds()
         .says("--task regression");
-    assert_quiet(workspace.run("train --epochs 1 --data masks --task regression"));
+    assert_quiet(workspace.run("train --epochs 1 --data masks --task regression --channels first"));
 }

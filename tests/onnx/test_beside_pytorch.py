@@ -207,7 +207,10 @@ def test_the_same_values_move_and_the_losses_agree(case, tmp_path):
     assert_losses_agree(tmp_path / "after", losses)
 
     compared = set()
-    tensors = {**dict(module.named_parameters(remove_duplicate=False)), **dict(module.named_buffers())}
+    tensors = {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers()),
+    }
     for name, theirs in tensors.items():
         # The exporter may have turned a table or a class token into the rows that the model uses.
         folded = [it for it in after if it.startswith(f"{name}.")]
@@ -234,7 +237,11 @@ def test_an_export_of_two_rows_trains_on_more(case, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "layer"),
-    [("bert", "model.bert.encoder"), ("bert, traced", "model.bert.encoder"), ("resnet, traced", "3")],
+    [
+        ("bert", "model.bert.encoder"),
+        ("bert, traced", "model.bert.encoder"),
+        ("resnet, traced", "3"),
+    ],
 )
 def test_a_layer_is_frozen_by_its_name_in_pytorch(case, layer, tmp_path):
     module, x, y = prepare(case, tmp_path)

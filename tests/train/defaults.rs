@@ -204,3 +204,26 @@ fn a_batch_norm_of_single_values_is_named() {
     let job = "train --model model.onnx --data data.csv --batch-size 1 --epochs 1";
     sandbox.run(job).succeeds().says("raise --batch-size");
 }
+
+#[test]
+fn what_keras_has_frozen_stays_frozen() {
+    let sandbox = with_table();
+    fs::copy(fixture("frozen-base.keras"), sandbox.path("model.keras")).unwrap();
+    let job = "train --json --model model.keras --data data.csv --max-steps 1";
+    let trained = sandbox
+        .run(job)
+        .succeeds()
+        .says("values 18 trained, 36 fixed\n")
+        .result();
+    // One step takes all the samples, and its loss comes before its update.
+    let scored = sandbox.result("evaluate --json --model model.keras --data data.csv");
+    let [trained, scored] = [trained, scored].map(|result| result["loss"].as_f64().unwrap());
+    assert!(
+        (trained - scored).abs() < 1e-6,
+        "{trained} against {scored}"
+    );
+    let thawed = sandbox.run(&format!("{job} --unfreeze base"));
+    thawed
+        .succeeds()
+        .says("values 38 trained, 8 fixed, 8 running statistics");
+}

@@ -69,7 +69,6 @@ impl<'a> Call<'a> {
                     self.flatten(pooled)
                 })
             }
-            Kind::BatchNorm { norm, .. } if self.is_inference => self.fixed_batch_norm(x, norm),
             Kind::BatchNorm { norm, momentum } => self.batch_norm(x, norm, *momentum),
             Kind::LayerNorm(norm) => self.layer_norm(x, norm),
             Kind::Rescale { scale, offset } => {

@@ -68,6 +68,8 @@ pub struct Nodes {
     taken: HashSet<String>,
     /// The path of the layer that is being written.
     layer: String,
+    /// Whether Keras trains that layer.
+    is_trainable: bool,
     variables: HashMap<String, Id>,
 }
 
@@ -80,12 +82,13 @@ impl Nodes {
             names: Vec::new(),
             taken: HashSet::new(),
             layer: String::new(),
+            is_trainable: true,
             variables: HashMap::new(),
         }
     }
 
-    pub fn enter(&mut self, layer: &str) {
-        self.layer = layer.into();
+    pub fn enter(&mut self, layer: &str, is_trainable: bool) {
+        (self.layer, self.is_trainable) = (layer.into(), is_trainable);
     }
 
     fn claim(&mut self, mut name: String) -> String {
@@ -137,8 +140,17 @@ impl Nodes {
             &self.names[id.0],
             Tensor::from(value.as_standard_layout().into_owned()),
         );
+        if !self.is_trainable {
+            self.freeze(id);
+        }
         self.variables.insert(name, id);
         id
+    }
+
+    /// Marks a variable as one that Keras does not change in training.
+    pub fn freeze(&mut self, variable: Id) {
+        let frozen = self.model.freeze(&self.names[variable.0]);
+        frozen.expect("a variable is a weight of the model");
     }
 
     fn fixed(&mut self, value: Tensor) -> Id {

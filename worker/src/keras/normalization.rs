@@ -30,32 +30,14 @@ impl Call<'_> {
                 .into_iter()
                 .chain(self.vector("moving_variance")?),
         );
+        if self.is_inference {
+            inputs[2..].iter().for_each(|&id| self.nodes.freeze(id));
+        }
         let attributes = vec![
             ("epsilon", norm.epsilon.into()),
             ("momentum", momentum.into()),
         ];
         Ok(self.nodes.map("BatchNormalization", x, &inputs, attributes))
-    }
-
-    /// ONNX's operator would use the batch's statistics in training, so this is plain arithmetic.
-    pub fn fixed_batch_norm(&mut self, x: Flow, norm: &Norm) -> Result<Flow> {
-        let mean = Vec::from_iter(self.weight("moving_mean", 1)?.iter().copied());
-        let variance = self.weight("moving_variance", 1)?;
-        let deviation = Vec::from_iter(variance.iter().map(|it| (it + norm.epsilon).sqrt()));
-        let centred = self.with_constant("Sub", x, &mean, norm.axis)?;
-        let mut y = self.with_constant("Div", centred, &deviation, norm.axis)?;
-        let mut shape = vec![1; x.rank - x.stored_axis(norm.axis)? as usize];
-        shape[0] = -1;
-        for (op, name) in [("Mul", "gamma"), ("Add", "beta")] {
-            if let Some(id) = self.vector(name)? {
-                let target = self.nodes.integers(shape.clone());
-                let along_axis = self
-                    .nodes
-                    .map("Reshape", Flow { id, ..x }, &[target], vec![]);
-                y = self.nodes.map(op, y, &[along_axis.id], vec![]);
-            }
-        }
-        Ok(y)
     }
 
     pub fn layer_norm(&mut self, x: Flow, norm: &Norm) -> Result<Flow> {

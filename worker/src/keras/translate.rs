@@ -22,6 +22,7 @@ pub fn translate(network: &Network) -> Result<Nodes> {
     let mut walk = Walk {
         nodes: Nodes::new(),
         calls: 0,
+        is_trainable: true,
         holds_statistics: HashMap::new(),
     };
     let inputs = network
@@ -43,6 +44,8 @@ pub fn translate(network: &Network) -> Result<Nodes> {
 struct Walk {
     nodes: Nodes,
     calls: usize,
+    /// Whether the present layer and every model around it are trainable.
+    is_trainable: bool,
     /// For each batch norm so far, whether it is called with `training=False`.
     holds_statistics: HashMap<String, bool>,
 }
@@ -158,21 +161,27 @@ impl Walk {
             "it calls layers more than {CALLS_MAX} times"
         );
         let path = format!("{scope}{}", layer.name);
+        let around = self.is_trainable;
+        self.is_trainable &= layer.trainable;
         let outputs = match &layer.body {
             Body::Nested(inner) => self.network(inner, &format!("{path}/"), mode, inputs),
             Body::Single(kind, weights) => {
                 // To Keras, a batch norm that is not trainable is never in training.
                 let is_frozen = matches!(kind, Kind::BatchNorm { .. }) && !layer.trainable;
                 let mode = mode.filter(|_| !is_frozen || mode == Some(Mode::Inference));
-                self.nodes.enter(if weights.owner.is_empty() {
-                    &path
-                } else {
-                    &weights.owner
-                });
+                self.nodes.enter(
+                    if weights.owner.is_empty() {
+                        &path
+                    } else {
+                        &weights.owner
+                    },
+                    self.is_trainable,
+                );
                 self.single(kind, weights, mode, &inputs.items)
                     .map(|output| vec![output].into())
             }
         };
+        self.is_trainable = around;
         outputs.with_context(|| format!("in layer {}", excerpt(&layer.name)))
     }
 

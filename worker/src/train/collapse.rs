@@ -34,10 +34,10 @@ pub fn check(
         .map_or(class.to_string(), |names| excerpt(&names[class]));
     instance.console.warn(format_args!(
         "the model has collapsed to one class: it predicts {name} for {count} of {} samples. Try \
-         --learning-rate {:e}, more --epochs, or --train-only with its last layer, and check that \
+         --learning-rate {:.0e}, more --epochs, or --train-only with its last layer, and check that \
          --scale, --mean and --std give it the inputs that it expects",
         metrics.samples,
-        (f64::from(learning_rate) / 10.0) as f32
+        learning_rate / 10.0
     ));
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! Call arguments, shared layers, settings and custom code. See `make_call_fixtures.py`.
 
+use poprun_runtime::Optimizer;
+
 use super::*;
 
 #[track_caller]
@@ -25,7 +27,7 @@ fn a_layer_that_models_share_matches_keras_and_has_one_set_of_weights() {
     }
 }
 
-/// The first output of a step of training.
+/// The first output of a step of training, with frozen statistics.
 fn output_in_training(network: &str, name: &str) -> ArrayD<f32> {
     let file = ModelFile::open(&fixture(name)).unwrap();
     let data = arrays(network, &file.needs());
@@ -37,8 +39,14 @@ fn output_in_training(network: &str, name: &str) -> ArrayD<f32> {
     let loss = builder.identity_loss(shifted, Reduction::Sum).unwrap();
     let (graph, options) = (builder.finish(), SessionOptions::default());
     let flow = DataFlow::new(1).anchor(output, AnchorKind::All);
+    let statistics = graph
+        .variables()
+        .filter(|it| it.name().contains("/moving_"));
+    let optimizer = statistics.fold(Optimizer::new(Sgd::new(0.0)), |optimizer, it| {
+        optimizer.freeze(it.id())
+    });
     let mut session =
-        TrainingSession::new(&graph, loss, Sgd::new(0.0), flow, options, Local::new(1)).unwrap();
+        TrainingSession::new(&graph, loss, optimizer, flow, options, Local::new(1)).unwrap();
     let input = graph.inputs().next().unwrap().id();
     let room = session.input_mut::<f32>(input).unwrap();
     data.copy_inputs(0, 0..SAMPLES, room).unwrap();
