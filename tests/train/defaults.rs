@@ -73,8 +73,8 @@ fn the_defaults_spare_a_pretrained_model() {
     let sandbox = with_table();
     let pretrained = wide_model(512, trained, true, 5);
     for (model, options, rate, statistics_move) in [
-        (&pretrained, "", 0.06 / 1500.0, false),
-        (&pretrained, "--batch-norm train", 0.06 / 1500.0, true),
+        (&pretrained, "", 0.06 / 1000.0, false),
+        (&pretrained, "--batch-norm train", 0.06 / 1000.0, true),
         (&pretrained, "--train-only head", 0.001, false),
         (&pretrained, "--learning-rate 0.01", 0.01, true),
         (
@@ -131,7 +131,7 @@ fn a_run_resumes_with_the_defaults_that_it_began_with() {
     ));
     extended
         .succeeds()
-        .says("learning rate was 0.00004, and is now 0.00001");
+        .says("learning rate was 0.00006, and is now 0.00001");
     assert_eq!(weights(&sandbox, "run")["mean"], before["mean"]);
 }
 

@@ -26,6 +26,7 @@ use poprun_runtime::{DataFlow, GradientReduction, TrainingSession};
 use crate::JobLink;
 use crate::data::Splits;
 use crate::instance::Instance;
+use crate::options::word;
 use crate::recovery::{Checkpoint, Recovery};
 use crate::run_folder::metrics::Start;
 use crate::scoring::Scorer;
@@ -95,6 +96,7 @@ fn start<'a>(
     let mut trainer = prepare(options, instance, &setup, data)?;
     let (mut recovery, checkpoint) = resumed.map_or_else(take_folder, Ok)?;
     recovery.adjust(LEARNING_RATE, setup.rates.body);
+    recovery.adjust(options::SCHEDULE, word(&setup.decay));
     recovery.announce();
     if let Some(checkpoint) = checkpoint {
         resume(&mut trainer, checkpoint)?;
@@ -117,6 +119,7 @@ fn prepare<'a>(
     Setup {
         model,
         rates,
+        decay,
         rules,
         ..
     }: &Setup,
@@ -180,7 +183,7 @@ fn prepare<'a>(
         schedule: Schedule {
             peak: rates.body,
             warmup_steps: options.warmup_steps,
-            decay: options.schedule,
+            decay: *decay,
             total_steps,
         },
         last_step: total_steps.min(options.max_steps.unwrap_or(u64::MAX)),

@@ -13,6 +13,8 @@ use crate::options::{OutputOptions, SplitOptions, positive_count, word};
 use crate::recovery::{Existing, RecoveryOptions};
 use crate::run_folder::{self, metrics, tensorboard};
 
+/// The name under which a checkpoint records the schedule.
+pub const SCHEDULE: &str = "schedule";
 /// A step of more samples than this is a mistake, and is refused before its memory is asked for.
 const STEP_SAMPLES_MAX: usize = 1 << 20;
 
@@ -61,9 +63,9 @@ pub struct Options {
     /// Raise the learning rate in a line over the first steps
     #[arg(long, value_name = "STEPS", default_value_t = 0)]
     pub warmup_steps: u64,
-    /// What the learning rate does after the warm-up
-    #[arg(long, value_enum, default_value = "constant")]
-    pub schedule: Decay,
+    /// What the learning rate does after the warm-up [default: constant, or cosine for a pretrained model at its default rate]
+    #[arg(long, value_enum)]
+    pub schedule: Option<Decay>,
     /// Round f16 weights up or down at random, so that small updates count
     #[arg(long)]
     pub stochastic_rounding: bool,
@@ -145,7 +147,10 @@ impl Options {
             .setting("stochastic rounding", self.stochastic_rounding)
             .adjustable_setting("epoch count", self.epochs)
             .adjustable_setting("warm-up", self.warmup_steps)
-            .adjustable_setting("schedule", word(&self.schedule));
+            .adjustable_setting(
+                SCHEDULE,
+                self.schedule.as_ref().map(word).unwrap_or_default(),
+            );
         if let Some(batch_norm) = &self.batch_norm {
             options = options.setting("batch norm", word(batch_norm));
         }

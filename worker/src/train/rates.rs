@@ -11,7 +11,9 @@ use super::census::len_of;
 /// PyTorch's default for Adam, which suits fresh weights.
 pub const USUAL: f32 = 0.001;
 /// A step moves a pretrained weight by about this share of a typical weight.
-const RELATIVE_STEP: f64 = 1.0 / 1500.0;
+const RELATIVE_STEP: f64 = 0.001;
+/// A new head on a pretrained model must catch up within a short run.
+const NEW_HEAD: f32 = 0.005;
 /// Smaller matrices say too little about how they were made.
 const MATRIX_VALUES_MIN: usize = 1024;
 /// A smaller model learns again quickly, so it is not worth sparing.
@@ -57,13 +59,13 @@ impl Rates {
             }
         }
         median(kurtoses).filter(|&kurtosis| kurtosis > FRESH_KURTOSIS_MAX)?;
-        // One digit is easy to give again as --learning-rate.
-        let rate: f32 = format!("{:.0e}", median(sizes)? * RELATIVE_STEP)
+        // Two digits are easy to give again as --learning-rate.
+        let rate: f32 = format!("{:.1e}", median(sizes)? * RELATIVE_STEP)
             .parse()
             .ok()?;
         Some(Self {
             body: rate.min(USUAL),
-            new_head: USUAL,
+            new_head: NEW_HEAD,
         })
     }
 }

@@ -7,12 +7,14 @@ use super::census::Census;
 use super::model::{Fitting, Model, Source};
 use super::rates::{Rates, USUAL};
 use super::rules::{BatchNorm, Rules};
+use super::schedule::Decay;
 use crate::data::DataSet;
 use crate::instance::Instance;
 
 pub struct Setup {
     pub model: Model,
     pub rates: Rates,
+    pub decay: Decay,
     pub rules: Rules,
     census: Census,
     /// What was chosen because the model looks pretrained.
@@ -59,6 +61,16 @@ impl Setup {
             };
             format!("its learning rate is {body:e}{of_head} (--learning-rate sets one for all)")
         }));
+        // The last steps of a short run decide its result, so they must be small.
+        let default = if pretrained.is_some() {
+            Decay::Cosine
+        } else {
+            Decay::Constant
+        };
+        let decay = options.schedule.unwrap_or(default);
+        if options.schedule.is_none() && pretrained.is_some() {
+            choices.push("the rate falls along a cosine (--schedule constant holds it)".into());
+        }
         ensure!(
             options.batch_norm.is_none() || !census.moving.is_empty(),
             "--batch-norm has no effect: the model has no batch norm, or all of them are frozen"
@@ -83,6 +95,7 @@ impl Setup {
         Ok(Self {
             model,
             rates,
+            decay,
             rules,
             census,
             choices,
@@ -99,8 +112,8 @@ impl Setup {
         console.note(format_args!("values {census}"));
         if !self.choices.is_empty() {
             console.note(format_args!(
-                "note: the model looks pretrained, so {}",
-                self.choices.join(", and ")
+                "note: the model looks pretrained, so:\n  {}",
+                self.choices.join("\n  ")
             ));
         }
         for note in &model.authored.notes {
