@@ -162,7 +162,7 @@ impl Catalog {
         let (entry, path) = (Entry::file(path), path.to_owned());
         Source::whole(move |request| {
             let inputs = vec![entry.input()?];
-            let folder = super::folder_of(&path);
+            let folder = poprun_run::files::folder_of(&path);
             let has_siblings =
                 INPUT_NAMES.contains(&&*entry.role) || request.options.label.is_some();
             let files = if has_siblings {

@@ -23,8 +23,7 @@ mod schema;
 mod set;
 mod source;
 mod table;
-
-use std::path::Path;
+mod unpacked;
 
 pub use labels::Target;
 pub use load::Splits;
@@ -71,11 +70,4 @@ pub(crate) fn shape_text<T: Copy + Into<Option<usize>>>(shape: &[T]) -> String {
     } else {
         axes.join("×")
     }
-}
-
-/// The folder that a file is in, which is `.` for a bare name.
-pub(crate) fn folder_of(file: &Path) -> &Path {
-    file.parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."))
 }

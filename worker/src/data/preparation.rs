@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::options::{finite_number, positive_number};
+use crate::arguments::{finite_number, positive_number};
 
 /// The longest side that an image may be resized or cropped to.
 const SIDE_MAX: usize = 8192;

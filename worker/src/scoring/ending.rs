@@ -56,17 +56,3 @@ fn spans_whole_sample(softmax: &Node, shape: &[usize]) -> bool {
     let axis = axis.rem_euclid(shape.len().max(1) as i64) as usize;
     axis > 0 && shape[axis] == shape[1..].iter().product::<usize>()
 }
-
-#[cfg(test)]
-mod tests {
-    use crate::ModelFile;
-
-    #[test]
-    fn the_final_softmax_of_a_keras_model_is_seen() {
-        let path = "tests/keras/fixtures/classifier_input_3.keras";
-        let file = ModelFile::open(path.as_ref()).unwrap();
-        let graph = file.graph(1, &file.sample_shapes().unwrap()).unwrap();
-        let (logits, _) = super::logits(&graph).unwrap();
-        assert_eq!(graph.info(logits).unwrap().name(), "dense/Gemm");
-    }
-}

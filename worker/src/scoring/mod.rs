@@ -1,7 +1,9 @@
 //! Scoring a model on a data set, with the same result on any layout and batch size.
 
 mod ending;
+pub mod metrics;
 mod probabilities;
+pub mod rewrite;
 mod runner;
 
 use anyhow::{Context, Result, ensure};
@@ -10,10 +12,10 @@ use popdist::shard::evaluation_shard;
 use poprun_runtime::{Graph, NamedTensors, SessionOptions};
 
 pub use self::ending::{Ending, first_output, logits};
+use self::metrics::{Metrics, Tally};
 pub use self::probabilities::{Classifier, Scores};
 pub use self::runner::{Column, Runner};
 use crate::data::{DataSet, Target};
-use crate::metrics::{Metrics, Tally};
 
 /// Runs a model on this instance's part of a data set, and merges the metrics of all instances.
 pub struct Scorer<'a> {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Column, Ending, Runner, first_output, logits};
 use crate::data::DataSet;
-use crate::rewrite::Rewriter;
+use crate::scoring::rewrite::Rewriter;
 
 /// So many of the first samples show what the outputs are, whatever the layout and the batch size.
 const PROBED_SAMPLES: usize = 16;

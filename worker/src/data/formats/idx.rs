@@ -8,7 +8,7 @@ use flate2::bufread::MultiGzDecoder;
 use crate::data::array::Array;
 use crate::data::bytes::{Bytes, expand};
 use crate::data::number::{ByteOrder, Element};
-use crate::recovery::unpacked;
+use crate::data::unpacked;
 
 pub fn read(file: &Bytes) -> Result<Array> {
     let (element, shape, data);

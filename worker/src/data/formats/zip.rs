@@ -6,7 +6,7 @@ use rawzip::{CompressionMethod, ZipArchive, ZipArchiveEntryWayfinder, ZipSliceAr
 use std::rc::Rc;
 
 use crate::data::bytes::{Bytes, expand};
-use crate::recovery::unpacked;
+use crate::data::unpacked;
 
 const DAMAGED: &str = "it is truncated, or not a zip archive";
 

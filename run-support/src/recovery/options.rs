@@ -1,0 +1,75 @@
+//! Where and how often a run is saved, and what makes it this run and no other.
+
+use std::fmt::Display;
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use super::settings::Settings;
+
+/// What to do when the folder already holds a run. A restart of the same job always resumes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Existing {
+    /// Fail.
+    #[default]
+    Refuse,
+    /// Carry on from its newest good checkpoint, or from the beginning if it has none.
+    Resume,
+    /// Start from the beginning, and remove it once the new run is under way.
+    Overwrite,
+}
+
+/// The options of a [`Recovery`](super::Recovery). Every instance gives the same.
+#[derive(Clone, Debug, Default)]
+pub struct RecoveryOptions {
+    pub(super) folder: Option<PathBuf>,
+    pub(super) existing: Existing,
+    pub(super) every_steps: Option<NonZeroU64>,
+    pub(super) settings: Settings,
+    pub(super) adjustable_settings: Settings,
+    pub(super) companions: &'static [&'static str],
+    pub(super) results: &'static [&'static str],
+    pub(super) products: &'static [&'static str],
+}
+
+impl RecoveryOptions {
+    /// Saves to `path`. Without this, checkpoints last only as long as the job, for its restarts.
+    pub fn folder(mut self, path: impl Into<PathBuf>, existing: Existing) -> Self {
+        self.folder = Some(path.into());
+        self.existing = existing;
+        self
+    }
+
+    /// Saves after every so many steps. With `None`, the default, saving takes 1% of the time.
+    pub fn every(mut self, steps: Option<NonZeroU64>) -> Self {
+        self.every_steps = steps;
+        self
+    }
+
+    /// Records a setting that cannot change: a checkpoint made with another value is refused.
+    pub fn setting(mut self, name: &str, value: impl Display) -> Self {
+        self.settings.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// Records a setting that may change when the run is resumed. The change is reported.
+    pub fn adjustable_setting(mut self, name: &str, value: impl Display) -> Self {
+        self.adjustable_settings
+            .insert(name.into(), value.to_string());
+        self
+    }
+
+    /// Names the run's other files, which [`Existing`] covers too. Companions go wherever a
+    /// checkpoint is sent, and the first is there from the start. Results are those of a finished
+    /// run. They and the products are made again from a checkpoint.
+    #[doc(hidden)]
+    pub fn files(
+        mut self,
+        companions: &'static [&'static str],
+        results: &'static [&'static str],
+        products: &'static [&'static str],
+    ) -> Self {
+        (self.companions, self.results, self.products) = (companions, results, products);
+        self
+    }
+}
