@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::events::{Encoder, append_header};
 use super::tensorboard;
 use crate::recovery::Folder;
 
@@ -72,6 +73,7 @@ pub struct MetricsLog {
     line: Vec<u8>,
     events_name: String,
     events: File,
+    encoder: Encoder,
     pending_events: Vec<u8>,
     events_time: f64,
 }
@@ -81,10 +83,11 @@ impl MetricsLog {
     pub fn open(folder: &Folder, steps: u64) -> Result<Self> {
         let old = folder.read(FILE)?.unwrap_or_default();
         let (mut lines, mut events) = (Vec::new(), Vec::new());
-        tensorboard::append_header(&mut events);
+        let mut encoder = Encoder::default();
+        append_header(&mut events);
         for (record, line) in parse(&old).take_while(|(record, _)| record.step <= steps) {
             lines.extend(line.iter().chain(b"\n"));
-            tensorboard::append_record(&mut events, &record);
+            encoder.append(&mut events, &record);
         }
         // New files, so that what a straggler still appends goes to nameless ones.
         let lines = folder.publish_bytes(FILE, &lines)?;
@@ -95,6 +98,7 @@ impl MetricsLog {
             line: Vec::with_capacity(512),
             events_name,
             events,
+            encoder,
             pending_events: Vec::with_capacity(EVENTS_BYTES + 512),
             events_time: 0.0,
         })
@@ -107,7 +111,7 @@ impl MetricsLog {
         self.lines
             .write_all(&self.line)
             .with_context(|| self.unwritable(FILE))?;
-        tensorboard::append_record(&mut self.pending_events, record);
+        self.encoder.append(&mut self.pending_events, record);
         if self.pending_events.len() > EVENTS_BYTES
             || record.time > self.events_time + EVENTS_SECONDS
         {

@@ -1,5 +1,6 @@
 //! The files of a run folder.
 
+mod events;
 pub mod metrics;
 pub mod tensorboard;
 

@@ -219,23 +219,15 @@ impl Orientation {
     }
 }
 
-/// The orientation tag in the first directory of an Exif block.
-fn orientation_code(tiff: &[u8]) -> Option<usize> {
-    const ORIENTATION_TAG: usize = 0x0112;
-    let number = |start: usize, length: usize| {
-        let (bytes, shift_in) = (tiff.get(start..start + length)?.iter(), |n, &byte| {
-            n << 8 | byte as usize
-        });
-        Some(if tiff.starts_with(b"II") {
-            bytes.rev().fold(0, shift_in)
-        } else {
-            bytes.fold(0, shift_in)
-        })
-    };
-    let directory = number(4, 4)?;
-    let mut entries = (0..number(directory, 2)?).map(|index| directory + 2 + 12 * index);
-    number(
-        entries.find(|&entry| number(entry, 2) == Some(ORIENTATION_TAG))? + 8,
-        2,
-    )
+/// The orientation tag of an Exif block. Cameras write many faulty tags, which do not spoil it.
+fn orientation_code(tiff: &[u8]) -> Option<u32> {
+    let read = exif::Reader::new()
+        .continue_on_error(true)
+        .read_raw(tiff.into());
+    let exif = read
+        .or_else(|error| error.distill_partial_result(drop))
+        .ok()?;
+    exif.get_field(exif::Tag::Orientation, exif::In::PRIMARY)?
+        .value
+        .get_uint(0)
 }
