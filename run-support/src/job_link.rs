@@ -2,11 +2,18 @@
 
 use popdist::Communicator;
 use poprun_runtime::{Link, LinkError, ReplicaSet};
+use std::fmt;
 use std::ops::Range;
 
 /// The [`Link`] over which a session sums its gradients with the other instances of a job.
 #[derive(Clone)]
 pub struct JobLink(Communicator);
+
+impl fmt::Debug for JobLink {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_tuple("JobLink").field(self.0.topology()).finish()
+    }
+}
 
 impl JobLink {
     /// A link over `communicator`, which stays free for other collectives between runs.

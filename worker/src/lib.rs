@@ -5,8 +5,11 @@
 //! - [`recovery`] gives a training loop checkpoints, restarts and pre-emption;
 //! - [`data`] reads what `--data` does, and [`ModelFile`] what `--model` does;
 //! - [`Scorer`] scores a model, with the same result on any layout.
+//!
+//! The first two come from `poprun-run`. A program that needs no more should depend on that crate,
+//! which builds without the readers and the command line.
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 
 mod arguments;
 pub mod data;
@@ -14,6 +17,8 @@ mod jobs;
 mod models;
 mod scoring;
 
+/// The crate of the errors that this one returns.
+pub use anyhow;
 pub use jobs::{Job, run, run_locally};
 pub use models::ModelFile;
 pub use poprun_run::{JobLink, recovery};

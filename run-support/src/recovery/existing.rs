@@ -23,8 +23,10 @@ pub fn claim(root: &Path, token: &str, options: &RecoveryOptions) -> Result<Opti
         Existing::Resume => {}
         Existing::Refuse => ensure!(
             files.is_empty() || folder.is_restart(),
-            "{} already holds a run: carry on with --resume, replace it with --overwrite, or choose another folder",
-            root.display()
+            "{} already holds a run: carry on with {}, replace it with {}, or choose another folder",
+            root.display(),
+            options.wording.resume,
+            options.wording.overwrite
         ),
         Existing::Overwrite if folder.is_restart() && !folder.was_left_replacing() => {}
         Existing::Overwrite => {

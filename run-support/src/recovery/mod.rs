@@ -33,7 +33,7 @@ pub use checkpoint::Checkpoint;
 use checkpoint::Manifest;
 #[doc(hidden)]
 pub use folder::Folder;
-pub use options::{Existing, RecoveryOptions};
+pub use options::{Existing, RecoveryOptions, Wording};
 use preemption::Preemption;
 use writer::Writer;
 
@@ -48,6 +48,7 @@ pub struct Stopped {
     step: u64,
     folder: Option<PathBuf>,
     existing: Existing,
+    wording: Wording,
 }
 
 impl Stopped {
@@ -60,15 +61,20 @@ impl Stopped {
 impl fmt::Display for Stopped {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "stopped by {} after step {}", self.signal, self.step)?;
+        let Wording {
+            resume,
+            overwrite,
+            folder: a_folder,
+        } = self.wording;
         let Some(folder) = &self.folder else {
             return write!(
                 out,
-                "; nothing was kept: a run needs an --output folder to --resume from"
+                "; nothing was kept: a run needs {a_folder} to resume from"
             );
         };
         let how = match self.existing {
-            Existing::Overwrite => "--resume in place of --overwrite",
-            _ => "--resume",
+            Existing::Overwrite => format!("{resume} in place of {overwrite}"),
+            _ => resume.into(),
         };
         write!(
             out,
@@ -94,6 +100,16 @@ pub struct Recovery {
     saved_at: Instant,
     /// How long the last checkpoint kept this thread from training.
     stall: Duration,
+}
+
+impl fmt::Debug for Recovery {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let mut recovery = out.debug_struct("Recovery");
+        recovery
+            .field("options", &self.options)
+            .field("saved_step", &self.saved_step)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Recovery {
@@ -140,7 +156,10 @@ impl Recovery {
             (Some(_), None) => Cadence::ByCost,
         };
         if root.is_none() && options.every_steps.is_some() {
-            console.warn("no checkpoints are written without an --output folder or --max-restarts");
+            console.warn(format_args!(
+                "no checkpoints are written without {} or --max-restarts",
+                options.wording.folder
+            ));
         }
         let is_first_on_host = topology.local_instance_index() == 0;
         let folder = match root.filter(|_| is_first_on_host) {
@@ -200,6 +219,7 @@ impl Recovery {
             step,
             folder: self.options.folder.clone(),
             existing: self.options.existing,
+            wording: self.options.wording,
         }))
     }
 

@@ -19,11 +19,31 @@ pub enum Existing {
     Overwrite,
 }
 
+/// How a program's users ask for things, for the messages that advise them.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Wording {
+    pub resume: &'static str,
+    pub overwrite: &'static str,
+    pub folder: &'static str,
+}
+
+impl Default for Wording {
+    fn default() -> Self {
+        Self {
+            resume: "Existing::Resume",
+            overwrite: "Existing::Overwrite",
+            folder: "a folder",
+        }
+    }
+}
+
 /// The options of a [`Recovery`](super::Recovery). Every instance gives the same.
 #[derive(Clone, Debug, Default)]
 pub struct RecoveryOptions {
     pub(super) folder: Option<PathBuf>,
     pub(super) existing: Existing,
+    pub(super) wording: Wording,
     pub(super) every_steps: Option<NonZeroU64>,
     pub(super) settings: Settings,
     pub(super) adjustable_settings: Settings,
@@ -56,6 +76,13 @@ impl RecoveryOptions {
     pub fn adjustable_setting(mut self, name: &str, value: impl Display) -> Self {
         self.adjustable_settings
             .insert(name.into(), value.to_string());
+        self
+    }
+
+    /// Has messages name the program's own options.
+    #[doc(hidden)]
+    pub fn wording(mut self, wording: Wording) -> Self {
+        self.wording = wording;
         self
     }
 

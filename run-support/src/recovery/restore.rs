@@ -97,8 +97,9 @@ fn objection_to_beginning(
         None => "it has no checkpoint".into(),
     };
     Some(format!(
-        "cannot resume {}: {lack}, and training from the beginning would replace its {file}. Put a checkpoint back, choose another folder, or replace the run with --overwrite",
-        folder.path().display()
+        "cannot resume {}: {lack}, and training from the beginning would replace its {file}. Put a checkpoint back, choose another folder, or replace the run with {}",
+        folder.path().display(),
+        options.wording.overwrite
     ))
 }
 

@@ -22,6 +22,7 @@ const CHANNELS_UNUSED: &str =
     "--channels has no effect: it is for arrays of images that have a channel axis";
 
 /// The data of a training job.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Splits {
     /// It always has targets.
@@ -218,8 +219,8 @@ impl DataOptions {
         let inputs = fit_inputs(&raw.inputs, needs, &preparation, &mut warnings)
             .with_context(|| format!("cannot use {origin}"))?;
         let selection = Selection::All(rows);
-        let is_divided =
-            preparation.scale.is_none() && inputs.iter().any(|input| input.feed.scaling.divides());
+        let is_divided = preparation.scale.is_none()
+            && inputs.iter().any(|input| input.supply.scaling.divides());
         match needs.own_scaling {
             Some(OwnScaling::TakesBytes) if is_divided => warnings.push(SCALED_TWICE.into()),
             Some(_) if !preparation.mean.is_empty() => warnings.push(CENTRED_TWICE.into()),

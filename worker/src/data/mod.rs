@@ -8,7 +8,6 @@
 mod array;
 pub(crate) mod bytes;
 mod catalog;
-mod feed;
 mod fit;
 pub(crate) mod formats;
 mod holdout;
@@ -22,6 +21,7 @@ mod raw;
 mod schema;
 mod set;
 mod source;
+mod supply;
 mod table;
 mod unpacked;
 
@@ -33,6 +33,7 @@ pub use preparation::Channels;
 pub use schema::{InputNeed, Needs, Task};
 pub(crate) use schema::{OwnScaling, Schema};
 pub use set::DataSet;
+pub use table::Decimal;
 
 /// Names for a message: the first few, and a count of the rest.
 pub(crate) fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {

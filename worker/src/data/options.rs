@@ -1,12 +1,19 @@
 //! The options that choose and prepare data.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
-use super::preparation::Preparation;
+use anyhow::{Result, anyhow};
+
+use super::preparation::{Channels, Preparation};
 use super::schema::Task;
 use super::table::Decimal;
+use crate::arguments::{finite_number, positive_number};
 
 /// The data options that `train`, `evaluate` and `predict` share.
+///
+/// Each option has a field or a method of its name. So where a message advises `--task` or
+/// `--resize`, a program sets [`task`](Self::task) or calls [`resize`](Self::resize).
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 pub struct DataOptions {
     /// A data file or folder [default: the embedded digits]
@@ -48,6 +55,65 @@ impl DataOptions {
             ..Self::default()
         }
     }
+
+    /// Scales images. `224` sets the shorter side and keeps the middle square, and `"200x300"`
+    /// stretches to that height and width.
+    pub fn resize(mut self, size: impl Display) -> Result<Self> {
+        self.preparation.resize = Some(parsed("resize", size, str::parse)?);
+        Ok(self)
+    }
+
+    /// Keeps the middle of each image, after any resizing. `size` is as for [`resize`](Self::resize).
+    pub fn crop(mut self, size: impl Display) -> Result<Self> {
+        self.preparation.crop = Some(parsed("crop", size, str::parse)?);
+        Ok(self)
+    }
+
+    /// Multiplies the inputs by `factor`. The default is 1/255 for bytes and image files, else 1.
+    pub fn scale(mut self, factor: f32) -> Result<Self> {
+        self.preparation.scale = Some(parsed("scale", factor, positive_number)?);
+        Ok(self)
+    }
+
+    /// Subtracts this after scaling: one number, or one for each channel or column.
+    pub fn mean(mut self, mean: &[f32]) -> Result<Self> {
+        let numbers = mean.iter().map(|it| parsed("mean", it, finite_number));
+        self.preparation.mean = numbers.collect::<Result<_>>()?;
+        Ok(self)
+    }
+
+    /// Then divides by this: one number, or one for each channel or column.
+    pub fn std(mut self, std: &[f32]) -> Result<Self> {
+        let numbers = std.iter().map(|it| parsed("std", it, positive_number));
+        self.preparation.std = numbers.collect::<Result<_>>()?;
+        Ok(self)
+    }
+
+    /// Says where the data's arrays have their channels.
+    #[must_use]
+    pub fn channels(mut self, channels: Channels) -> Self {
+        self.preparation.channels = Some(channels);
+        self
+    }
+
+    /// Leaves these columns of a table out.
+    #[must_use]
+    pub fn ignore(mut self, columns: &[&str]) -> Self {
+        self.ignore = columns.iter().map(|&column| column.into()).collect();
+        self
+    }
+
+    /// Says which decimal mark a table has.
+    #[must_use]
+    pub fn decimal(mut self, mark: Decimal) -> Self {
+        self.decimal = Some(mark);
+        self
+    }
+}
+
+/// Checks a program's value as the command line's is checked.
+fn parsed<T>(option: &str, value: impl Display, parse: fn(&str) -> Result<T, String>) -> Result<T> {
+    parse(&value.to_string()).map_err(|why| anyhow!("{option} cannot be {value}: {why}"))
 }
 
 /// The readers trim labels, so a name with spaces round it would match none.

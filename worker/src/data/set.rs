@@ -1,16 +1,17 @@
 //! A split of a data set, fitted to a model.
 
+use std::fmt;
 use std::path::Path;
 
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
-use super::feed::Feed;
 use super::holdout::Selection;
 use super::labels::{Labels, Target};
 use super::number::Sample;
 use super::preparation::{Channels, Preparation};
 use super::schema::{Columns, InputNeed, Needs, Schema, Task};
+use super::supply::Supply;
 
 /// One input of a model, with the data that feeds it.
 #[derive(Clone)]
@@ -18,7 +19,7 @@ pub struct Input {
     pub(super) name: String,
     pub(super) shape: Vec<usize>,
     pub(super) channels: Option<Channels>,
-    pub(super) feed: Feed,
+    pub(super) supply: Supply,
 }
 
 /// Samples that can be copied out in any order. It is never empty.
@@ -33,6 +34,12 @@ pub struct DataSet {
     pub(super) preparation: Preparation,
     pub(super) selection: Selection,
     pub(super) warnings: Vec<String>,
+}
+
+impl fmt::Debug for DataSet {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_tuple("DataSet").field(&self.describe()).finish()
+    }
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
@@ -114,7 +121,7 @@ impl DataSet {
 
     /// A sample's path within the data folder, if each sample is a file.
     pub fn file(&self, index: usize) -> Option<&Path> {
-        self.inputs[0].feed.file(self.row(index))
+        self.inputs[0].supply.file(self.row(index))
     }
 
     /// Copies one input of the chosen samples to the start of `out`, and zeroes the rest.
@@ -130,7 +137,7 @@ impl DataSet {
         let width = input.shape.iter().product();
         for index in rows {
             let (sample, rest) = out.split_at_mut(width);
-            input.feed.copy_row(self.selection.row(index), sample)?;
+            input.supply.copy_row(self.selection.row(index), sample)?;
             out = rest;
         }
         out.fill(T::default());
@@ -182,7 +189,7 @@ impl DataSet {
         let inputs = Vec::from_iter(
             self.inputs
                 .iter()
-                .map(|input| (&input.shape, input.feed.checksum())),
+                .map(|input| (&input.shape, input.supply.checksum())),
         );
         let labels = self
             .labels

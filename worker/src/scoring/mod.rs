@@ -6,6 +6,8 @@ mod probabilities;
 pub mod rewrite;
 mod runner;
 
+use std::fmt;
+
 use anyhow::{Context, Result, ensure};
 use popdist::Communicator;
 use popdist::shard::evaluation_shard;
@@ -23,6 +25,16 @@ pub struct Scorer<'a> {
     data: &'a DataSet,
     target: Target,
     output: Column,
+}
+
+impl fmt::Debug for Scorer<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let mut scorer = out.debug_struct("Scorer");
+        scorer
+            .field("data", &self.data)
+            .field("output", &self.output.name)
+            .finish_non_exhaustive()
+    }
 }
 
 impl<'a> Scorer<'a> {
@@ -84,7 +96,8 @@ impl<'a> Scorer<'a> {
         })
     }
 
-    pub(crate) fn set_weights(&mut self, weights: &NamedTensors) -> Result<()> {
+    /// Scores with these weights from now on, such as those that a training session hands back.
+    pub fn set_weights(&mut self, weights: &NamedTensors) -> Result<()> {
         self.runner.set_weights(weights)
     }
 

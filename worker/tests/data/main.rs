@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use poprun_worker::data::{DataOptions, DataSet, InputNeed, Needs, Sample};
+use poprun_worker::data::{Channels, DataOptions, DataSet, Decimal, InputNeed, Needs, Sample};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -25,6 +25,25 @@ struct Line {
 fn options(data: impl AsRef<Path>, more: &str) -> DataOptions {
     let words = ["test", "--data", data.as_ref().to_str().unwrap()];
     Line::parse_from(words.into_iter().chain(more.split_whitespace())).options
+}
+
+#[test]
+fn a_program_sets_every_option_without_a_command_line() -> poprun_worker::anyhow::Result<()> {
+    let line = "--resize 20x30 --crop 16 --scale 0.5 --mean 0.485,-1 --std 0.229 --channels last \
+                --ignore id,name --decimal comma";
+    let sized = DataOptions::at("data").resize("20x30")?.crop(16)?;
+    let scaled = sized.scale(0.5)?.mean(&[0.485, -1.0])?.std(&[0.229])?;
+    let whole = scaled
+        .channels(Channels::Last)
+        .ignore(&["id", "name"])
+        .decimal(Decimal::Comma);
+    assert_eq!(whole, options("data", line));
+    assert_refused(DataOptions::default().resize(0), &["resize cannot be 0"]);
+    assert_refused(
+        DataOptions::default().std(&[1.0, 0.0]),
+        &["std cannot be 0"],
+    );
+    Ok(())
 }
 
 /// The needs of a model with one input.

@@ -4,11 +4,11 @@ use anyhow::{Result, bail, ensure};
 
 use super::{Fit, Fitted, SAY_CHANNELS, matches, model_order};
 use crate::data::array::Array;
-use crate::data::feed::Reader;
 use crate::data::image::Transform;
 use crate::data::preparation::{Channels, Preparation, Size};
 use crate::data::schema::InputNeed;
 use crate::data::shape_text;
+use crate::data::supply::Reader;
 
 impl Fit<'_> {
     /// Samples that are images, and need a change of size or of colours.

@@ -5,7 +5,6 @@ mod images;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::array::Array;
-use super::feed::{Feed, Reader, Scaling};
 use super::image::Transform;
 use super::labels::is_whole;
 use super::number::Element;
@@ -14,6 +13,7 @@ use super::raw::RawInput;
 use super::schema::InputNeed;
 use super::set::Input;
 use super::shape_text;
+use super::supply::{Reader, Scaling, Supply};
 
 const SAY_CHANNELS: &str = "say which with --channels first or --channels last";
 
@@ -53,7 +53,7 @@ impl Fit<'_> {
             shape,
             channels,
         } = fitted;
-        let feed = Feed {
+        let supply = Supply {
             reader,
             scaling: Scaling::new(self.preparation, holds_bytes, &shape, channels)?,
         };
@@ -62,7 +62,7 @@ impl Fit<'_> {
             name,
             shape,
             channels,
-            feed,
+            supply,
         })
     }
 

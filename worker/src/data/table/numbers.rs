@@ -5,6 +5,7 @@ const FORMATTED_BYTES_MAX: usize = 2048;
 
 /// A table's decimal mark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
 pub enum Decimal {
     /// 1,234.5
     Point,

@@ -12,7 +12,7 @@ use crate::jobs::options::{OutputOptions, SplitOptions};
 use crate::models::BuiltIn;
 use crate::models::ModelOptions;
 use poprun_run::folder::{self as run_folder, metrics, tensorboard};
-use poprun_run::recovery::{Existing, RecoveryOptions};
+use poprun_run::recovery::{Existing, RecoveryOptions, Wording};
 
 /// The name under which a checkpoint records the schedule.
 pub const SCHEDULE: &str = "schedule";
@@ -132,6 +132,11 @@ impl Options {
     pub fn recovery(&self, model: &str, data: &Splits) -> RecoveryOptions {
         use run_folder::{BEST_WEIGHTS, INFO, ONNX, REPORT, RESULT, WEIGHTS};
         let mut options = RecoveryOptions::default()
+            .wording(Wording {
+                resume: "--resume",
+                overwrite: "--overwrite",
+                folder: "an --output folder",
+            })
             .every(self.saving.checkpoint_every)
             .files(
                 &[metrics::FILE, BEST_WEIGHTS],

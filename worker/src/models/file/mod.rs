@@ -5,6 +5,7 @@ mod options;
 mod run_info;
 mod transfer;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -40,6 +41,12 @@ pub struct ModelFile {
     /// What the run folder says, if it is one.
     run: Option<RunInfo>,
     channels: Option<Channels>,
+}
+
+impl fmt::Debug for ModelFile {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.debug_tuple("ModelFile").field(&self.origin).finish()
+    }
 }
 
 impl ModelFile {

@@ -20,12 +20,12 @@ pub enum Reader {
 }
 
 #[derive(Clone)]
-pub struct Feed {
+pub struct Supply {
     pub reader: Reader,
     pub scaling: Scaling,
 }
 
-impl Feed {
+impl Supply {
     pub fn copy_row<T: Sample>(&self, row: usize, out: &mut [T]) -> Result<()> {
         match &self.reader {
             Reader::Plain(array) => array.copy_row(row, out),
