@@ -66,6 +66,7 @@ impl Folder {
             .with_context(|| unwritable(&self.root))
     }
 
+    /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.root
     }
@@ -78,6 +79,7 @@ impl Folder {
         Ok(())
     }
 
+    /// Whether an old run is waiting to be replaced.
     pub fn is_replacing(&self) -> bool {
         self.replacement().is_some()
     }
@@ -118,6 +120,7 @@ impl Folder {
         })
     }
 
+    /// Makes `bytes` appear, whole, as the file `name`.
     pub fn publish_bytes(&self, name: &str, bytes: &[u8]) -> Result<File> {
         self.publish(name, |file| file.write_all(bytes))
     }
@@ -165,6 +168,7 @@ impl Folder {
             .with_context(|| self.cannot("write", name))
     }
 
+    /// Gives a file of the folder another name.
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
         let rename = |staged: &Path| {
             fs::rename(self.root.join(from), staged)?;
