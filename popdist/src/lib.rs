@@ -49,14 +49,13 @@ mod error;
 pub mod fuzzing;
 mod group;
 mod link;
+mod mutex;
 mod net;
 mod protocol;
 mod schedule;
 mod session;
 pub mod shard;
 mod topology;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use communicator::{Communicator, Handle};
 pub use config::{Config, Scheduler, Secret, Subnet, Transport};
@@ -69,9 +68,4 @@ pub use topology::Topology;
 /// Joins the job that the environment describes, and returns once all its instances have.
 pub fn init() -> Result<Communicator> {
     Communicator::connect(Config::from_env()?)
-}
-
-/// Ignores poisoning, so that a job can still be failed and left after a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Config, Error, Result};
+use crate::{Error, Result};
 
 const INSTANCES_MAX: usize = 1 << 16;
 const REPLICAS_MAX: usize = 1 << 20;
@@ -65,11 +65,6 @@ impl Topology {
             });
         };
         Err(Error::Config(problem))
-    }
-
-    /// The layout that the launcher or the scheduler describes, or [`single`](Self::single).
-    pub fn from_env() -> Result<Self> {
-        Config::topology_from_env()
     }
 
     /// Places this instance among those of its host.

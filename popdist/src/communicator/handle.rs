@@ -14,7 +14,8 @@ use std::{
 };
 
 use crate::{
-    Error, Result, lock,
+    Error, Result,
+    mutex::lock,
     session::{Status, TICK},
 };
 

@@ -9,7 +9,7 @@ use super::{driver::Driver, handle::Queue, tuning::tuning};
 use crate::{
     ReplicaSet, Result,
     link::Links,
-    lock,
+    mutex::lock,
     protocol::call::{Call, digest},
     schedule::{Plan, Planner, Team, Workspace},
     session::Session,

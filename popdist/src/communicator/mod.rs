@@ -20,7 +20,8 @@ use std::{
 pub use self::handle::Handle;
 use self::lane::{Lane, LaneKey, Purpose, Request, Teams};
 use crate::{
-    Config, Error, Failure, FailureKind, Result, Topology, Transport, lock,
+    Config, Error, Failure, FailureKind, Result, Topology, Transport,
+    mutex::lock,
     protocol::call::{Call, digest},
     schedule::{self, Collective, Planner},
     session::Session,

@@ -67,16 +67,19 @@ impl FromStr for Seconds {
     }
 }
 
+impl Topology {
+    /// The layout that the launcher or the scheduler describes, or [`single`](Self::single).
+    pub fn from_env() -> Result<Self> {
+        let variables = Variables::PROCESS;
+        topology(variables, &Placement::read(variables)?)
+    }
+}
+
 impl Config {
     /// The settings that the launcher or a [`Scheduler`] left in the environment.
     /// With neither, the job has one instance.
     pub fn from_env() -> Result<Self> {
         Self::read(Variables::PROCESS)
-    }
-
-    pub(crate) fn topology_from_env() -> Result<Topology> {
-        let variables = Variables::PROCESS;
-        topology(variables, &Placement::read(variables)?)
     }
 
     pub(super) fn read(variables: Variables) -> Result<Self> {

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Config, Error, FailureKind, Result,
     config::random_bytes,
-    lock,
+    mutex::lock,
     net::Socket,
     protocol::message::{self, Join, ToInstance},
 };

@@ -32,7 +32,7 @@ pub fn say_goodbye_at_exit(commands: &UnboundedSender<Command>) {
     INSTALL.call_once(|| unsafe {
         libc::atexit(at_exit);
     });
-    let mut sessions = crate::lock(&SESSIONS);
+    let mut sessions = crate::mutex::lock(&SESSIONS);
     sessions.retain(|(_, commands)| commands.strong_count() > 0);
     sessions.push((Origin::here(), commands.downgrade()));
 }

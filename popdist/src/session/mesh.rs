@@ -23,7 +23,7 @@ use crate::{
     config::random_bytes,
     coordinator::job_key,
     link::{Link, Mapping, ShmLink, TcpLink},
-    lock,
+    mutex::lock,
     net::{self, Address, Listener, Socket, local_addresses, sleep_while_running},
     protocol::{
         handshake::Key,

@@ -11,7 +11,7 @@ use std::{
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::{Error, Failure, Result, lock};
+use crate::{Error, Failure, Result, mutex::lock};
 
 /// The longest sleep of a waiting thread. Timeouts count these, and not the wall clock, so a job
 /// that was stopped and continued does not time out.
