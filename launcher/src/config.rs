@@ -7,31 +7,15 @@ use std::path::PathBuf;
 
 use popdist::{Subnet, Topology, Transport};
 
+use crate::error::BadOptions;
 use crate::hosts::{self, Host};
 use crate::layout::{self, Layout, counted};
 use crate::options::mpi::MpiArgs;
-use crate::options::{Binding, MAX_INSTANCES, Options, PerNode};
+use crate::options::{MAX_INSTANCES, Options, PerNode};
 use crate::output::Tags;
 use crate::program::Program;
 use crate::protocol::Export;
-use crate::sys::cpus;
-
-/// Launch options that cannot be followed. The text names the option and the fix.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct BadOptions(String);
-
-impl From<String> for BadOptions {
-    fn from(message: String) -> Self {
-        Self(message)
-    }
-}
-
-impl From<&str> for BadOptions {
-    fn from(message: &str) -> Self {
-        Self(message.into())
-    }
-}
+use crate::sys::cpus::{self, Binding};
 
 pub(crate) struct Config {
     pub options: Options,
@@ -260,7 +244,7 @@ fn check_hosts(options: &Options, layout: &Layout) -> Result<(), BadOptions> {
     let spans_hosts = layout.hosts_in_use().count() > 1;
     let fullest = layout.per_host.iter().copied().max().unwrap_or(0);
     let lowest_shown = options.torchrun.local_ranks_filter.iter().min();
-    let problem = if spans_hosts && options.transport == Some(Transport::Shm) {
+    let problem: String = if spans_hosts && options.transport == Some(Transport::Shm) {
         "--transport shm cannot reach another host: use auto or tcp".into()
     } else if spans_hosts && options.torchrun.standalone {
         "--standalone is for one host: leave it out, or name one host".into()
@@ -269,7 +253,7 @@ fn check_hosts(options: &Options, layout: &Layout) -> Result<(), BadOptions> {
     } else {
         return Ok(());
     };
-    Err(BadOptions(problem))
+    Err(problem.into())
 }
 
 fn exports(

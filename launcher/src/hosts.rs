@@ -5,7 +5,7 @@ use std::io::Read;
 use std::net::Ipv6Addr;
 use std::path::Path;
 
-use crate::config::BadOptions;
+use crate::error::BadOptions;
 use crate::options::MAX_INSTANCES;
 
 const MAX_HOSTS: usize = MAX_INSTANCES as usize;

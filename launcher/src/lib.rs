@@ -15,6 +15,8 @@
 
 mod agent;
 mod config;
+mod error;
+mod fleet;
 mod hosts;
 mod layout;
 mod link;
@@ -23,6 +25,7 @@ mod options;
 mod output;
 mod program;
 mod protocol;
+mod route;
 mod scheduled;
 mod secret;
 mod silence;
@@ -32,16 +35,15 @@ mod sys;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-pub use config::BadOptions;
+pub use error::BadOptions;
 pub use options::Options;
 pub use program::Program;
 
-use agent::Place;
+use agent::{GUARD_FLAG, LOCAL_AGENT_FLAG, Place, REMOTE_AGENT_FLAG};
 use config::Config;
-
-const LOCAL_AGENT_FLAG: &str = "--internal-local-agent";
-const REMOTE_AGENT_FLAG: &str = "--internal-agent";
-const GUARD_FLAG: &str = "--internal-guard";
+use error::status_of;
+use options::print_without_effect;
+use sys::event_loop::block_on;
 
 /// Serves a launcher, if one started this process to do so.
 pub fn serve_if_agent() -> Option<ExitCode> {
@@ -87,27 +89,4 @@ pub fn launch(options: Options, program: Program) -> Result<ExitCode, BadOptions
         Some(rank) => block_on(nodes::follow(config, rank)),
     };
     Ok(status_of(outcome).into())
-}
-
-fn print_without_effect(names: &[String]) {
-    for name in names {
-        let _ = writeln!(io::stderr(), "poprun-rs: {name} has no effect here");
-    }
-}
-
-fn block_on<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let result = tokio::task::LocalSet::new().block_on(&runtime, work);
-    // A name lookup that is still running must not hold up the exit.
-    runtime.shutdown_background();
-    result
-}
-
-fn status_of(outcome: io::Result<u8>) -> u8 {
-    outcome.unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "error: {error}");
-        1
-    })
 }

@@ -17,10 +17,11 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc;
 
-use crate::agent::LocalAgent;
+use crate::agent::{GUARD_FLAG, LocalAgent};
 use crate::config::Config;
 use crate::output::{Tail, terminal_columns};
-use crate::protocol::{self, Beacon, Export, FromAgent, Outbox, Setup, ToAgent};
+use crate::protocol::{self, Export, FromAgent, Outbox, Setup, ToAgent};
+use crate::route::Beacon;
 use crate::sys::spawn::{self, Child};
 
 /// Another host gets these without being asked, as with poprun.
@@ -227,6 +228,6 @@ fn remote_command(chosen: Option<&Path>, name: &str) -> io::Result<OsString> {
             std::slice::from_ref(&byte)
         });
     }
-    command.extend_from_slice(format!("' {} {name}", crate::GUARD_FLAG).as_bytes());
+    command.extend_from_slice(format!("' {} {name}", GUARD_FLAG).as_bytes());
     Ok(OsString::from_vec(command))
 }

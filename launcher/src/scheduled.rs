@@ -1,6 +1,6 @@
 //! Launch options on a command line that another scheduler runs once for each instance.
 
-use crate::options::{Options, names_given};
+use crate::options::{Options, names_given, print_without_effect};
 
 impl Options {
     /// If a scheduler started this process as one instance of a job, and the options ask for no
@@ -21,7 +21,7 @@ impl Options {
                 .without_effect()
                 .chain(self.torchrun.without_effect())
                 .map(String::from);
-            crate::print_without_effect(&names.chain(others).collect::<Vec<_>>());
+            print_without_effect(&names.chain(others).collect::<Vec<_>>());
         }
         let seconds = |duration: std::time::Duration| duration.as_secs_f64().to_string();
         let variables = [

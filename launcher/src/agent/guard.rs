@@ -12,7 +12,7 @@ pub(crate) fn watch(name: &str) -> io::Result<()> {
     descendants::adopt_orphans()?;
     signals::block(&CAUGHT)?;
     let mut command = Command::new(std::env::current_exe()?);
-    command.args([crate::REMOTE_AGENT_FLAG, name]);
+    command.args([super::REMOTE_AGENT_FLAG, name]);
     let agent = spawn::Detached {
         on_our_death: Some(ORPHANED),
         ..Default::default()

@@ -22,7 +22,7 @@ impl LocalAgent {
         let child = spawn::fork(theirs.as_fd(), || {
             // With the launcher's end open here, its death would not close the link.
             let _ = nix::unistd::close(socket.as_raw_fd());
-            crate::status_of(super::run(name, Place::Local).map(|()| 0))
+            crate::error::status_of(super::run(name, Place::Local).map(|()| 0))
         })?;
         Ok(child.map(|pid| Self {
             socket,
@@ -33,7 +33,7 @@ impl LocalAgent {
     pub fn spawn(name: &str) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let mut command = Command::new(std::env::current_exe()?);
-        command.args([crate::LOCAL_AGENT_FLAG, name]);
+        command.args([super::LOCAL_AGENT_FLAG, name]);
         let detached = spawn::Detached {
             streams: [None, Some(theirs.into()), None],
             ..Default::default()

@@ -26,9 +26,16 @@ pub(crate) use self::local::LocalAgent;
 use self::pipes::Uplink;
 use self::run::Run;
 use crate::protocol::{self, FromAgent, Outbox, Ready, Setup, ToAgent};
+use crate::route;
 use crate::silence::{self, Silence};
+use crate::sys::event_loop::block_on;
 use crate::sys::signals::Signals;
 use crate::sys::{descendants, network, ports, spawn, title};
+
+// The first argument with which the binary is run again as an agent or as a guard.
+pub(crate) const LOCAL_AGENT_FLAG: &str = "--internal-local-agent";
+pub(crate) const REMOTE_AGENT_FLAG: &str = "--internal-agent";
+pub(crate) const GUARD_FLAG: &str = "--internal-guard";
 
 /// What an agent gets when its guard dies.
 const ORPHANED: Signal = Signal::SIGQUIT;
@@ -120,7 +127,7 @@ pub(crate) fn run(name: &str, place: Place) -> io::Result<()> {
     descendants::adopt_orphans()?;
     spawn::raise_file_limit();
     let scratch = scratch_folder(name);
-    let result = crate::block_on(serve_link(&scratch, place));
+    let result = block_on(serve_link(&scratch, place));
     clean_up(&scratch);
     result
 }
@@ -191,7 +198,7 @@ async fn prepare(setup: &Setup) -> Result<(Ready, ports::Reservation), Refusal> 
     };
     let subnet_address = setup.subnet.map(address_in).transpose()?;
     let route = match &setup.beacon {
-        Some(beacon) => network::find_route(beacon, setup.timeout / 2).await?,
+        Some(beacon) => route::find_route(beacon, setup.timeout / 2).await?,
         None => None,
     };
     let reservation = ports::reserve().map_err(|error| error.to_string())?;

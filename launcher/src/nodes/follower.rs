@@ -9,12 +9,13 @@ use tokio::time::{Instant, timeout};
 
 use super::{Application, HANDSHAKE_WAIT, Invitation, NOTICE_AFTER};
 use crate::config::Config;
+use crate::fleet::Fleet;
 use crate::layout::Layout;
 use crate::link::Heard;
 use crate::output::{self, Console, Piece};
-use crate::protocol::{self, Ending, FromAgent, Outbox, ToAgent};
+use crate::protocol::{self, FromAgent, Outbox, ToAgent};
 use crate::silence::{self, Silence};
-use crate::supervisor::fleet::Fleet;
+use crate::sys::ending::Ending;
 use crate::sys::signals::Signals;
 
 const RETRY_AFTER: Duration = Duration::from_millis(50);

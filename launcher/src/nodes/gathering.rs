@@ -11,18 +11,13 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Application, HANDSHAKE_WAIT, Invitation, NOTICE_AFTER};
 use crate::config::Config;
+use crate::fleet::Joined;
 use crate::options::MAX_INSTANCES;
 use crate::output::Console;
-use crate::protocol::{self, Route, ToAgent};
+use crate::protocol::{self, ToAgent};
+use crate::route::Route;
 use crate::silence::until;
 use crate::sys::{network, ports};
-
-pub(crate) struct Joined {
-    pub rank: usize,
-    pub instances: u32,
-    pub route: Route,
-    pub stream: TcpStream,
-}
 
 /// Hands each node to `admit` as it comes. The master port is free again on return.
 pub(crate) async fn gather(

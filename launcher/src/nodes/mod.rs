@@ -12,7 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::follower::follow;
-pub(crate) use self::gathering::{Joined, gather};
+pub(crate) use self::gathering::gather;
 use crate::config::Config;
 
 /// A connection that takes longer than this to introduce itself is not a launcher's.

@@ -5,14 +5,15 @@ mod poprun;
 mod torchrun;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{ArgAction, Args};
 use popdist::{Subnet, Transport};
-use serde::{Deserialize, Serialize};
 
+use crate::sys::cpus::Binding;
 pub(crate) use torchrun::PerNode;
 
 pub(crate) const MAX_INSTANCES: u32 = 4096;
@@ -170,17 +171,6 @@ impl Options {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-pub(crate) enum Binding {
-    /// Anywhere
-    None,
-    /// Spread over the NUMA nodes
-    Numa,
-    /// Each on cores of its own
-    #[value(alias = "cores")]
-    Core,
-}
-
 fn transport() -> impl TypedValueParser<Value = Transport> {
     PossibleValuesParser::new(["auto", "tcp", "shm"]).try_map(|name| name.parse::<Transport>())
 }
@@ -221,4 +211,10 @@ pub(crate) fn names_given<const N: usize>(
     given
         .into_iter()
         .filter_map(|(name, is_given)| is_given.then_some(name))
+}
+
+pub(crate) fn print_without_effect(names: &[String]) {
+    for name in names {
+        let _ = writeln!(io::stderr(), "poprun-rs: {name} has no effect here");
+    }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 
 use super::Binding;
-use crate::config::BadOptions;
+use crate::error::BadOptions;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct MpiArgs {

@@ -19,7 +19,8 @@ use tokio::time::Instant;
 use self::logs::Logs;
 use self::screen::{Screen, Speaker};
 pub(crate) use self::tail::Tail;
-use crate::protocol::{Ending, Outbox, Stream, ToAgent};
+use crate::protocol::{Outbox, Stream, ToAgent};
+use crate::sys::ending::Ending;
 use crate::sys::signals::Signals;
 
 const INTERRUPTED_WAIT: Duration = Duration::from_secs(2);

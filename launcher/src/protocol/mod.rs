@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::wire::{Outbox, expect_greeting, greet, inbox, read, write};
 use crate::layout::Layout;
-use crate::options::Binding;
 use crate::program::Program;
+use crate::route::{Beacon, Route};
+use crate::sys::cpus::Binding;
+use crate::sys::ending::Ending;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToAgent {
@@ -101,15 +103,6 @@ pub(crate) struct Export {
     pub only_instance: Option<u32>,
 }
 
-/// A port of the launcher's that answers with `token`, to try its addresses on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Beacon {
-    pub addresses: Vec<IpAddr>,
-    pub port: u16,
-    pub token: String,
-    pub network_id: Option<String>,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Ready {
     /// `None` on the launcher's own network stack.
@@ -118,13 +111,6 @@ pub(crate) struct Ready {
     pub subnet_address: Option<IpAddr>,
     /// A port that is free and stays so, to be `MASTER_PORT`.
     pub free_port: u16,
-}
-
-/// The two ends of a connection that worked.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Route {
-    pub launcher: IpAddr,
-    pub host: IpAddr,
 }
 
 /// What one start of the job has in common on every host.
@@ -200,19 +186,4 @@ pub(crate) struct Exit {
     pub provoked: bool,
     /// Its last lines of standard error.
     pub last_words: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Ending {
-    Status(u8),
-    Signal(i32),
-}
-
-impl Ending {
-    pub fn status(self) -> u8 {
-        match self {
-            Ending::Status(status) => status,
-            Ending::Signal(signal) => 128 | signal as u8,
-        }
-    }
 }

@@ -44,7 +44,7 @@ pub(super) fn to_listen_on(hosts: &[Addresses]) -> IpAddr {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Route;
+    use crate::route::Route;
 
     fn ip(text: &str) -> IpAddr {
         text.parse().unwrap()

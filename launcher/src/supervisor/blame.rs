@@ -5,7 +5,8 @@
 
 use popdist::{Failure, FailureKind};
 
-use crate::protocol::{Ending, Exit};
+use crate::protocol::Exit;
+use crate::sys::ending::Ending;
 
 /// What programs print when it is a peer that failed, in lower case.
 const KNOCK_ON_PHRASES: [&str; 6] = [

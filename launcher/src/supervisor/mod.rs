@@ -3,7 +3,6 @@
 mod addresses;
 mod attempt;
 mod blame;
-pub(crate) mod fleet;
 mod input;
 mod report;
 mod restart;
@@ -14,14 +13,15 @@ use std::io;
 use tokio::time::Interval;
 
 use self::attempt::Attempt;
-use self::fleet::Fleet;
 use self::input::Input;
 use self::report::Report;
 use self::restart::{Damage, Policy};
 use crate::config::{self, Config};
+use crate::fleet::{Fleet, Joined};
 use crate::layout::{Layout, counted};
 use crate::output::Console;
-use crate::protocol::{Ending, ToAgent};
+use crate::protocol::ToAgent;
+use crate::sys::ending::Ending;
 use crate::sys::signals::Signals;
 use crate::{nodes, secret, silence, sys};
 
@@ -52,7 +52,7 @@ pub(crate) fn run(config: Config) -> io::Result<u8> {
     {
         fleet.fork_local_agent()?;
     }
-    crate::block_on(supervise(config, job_id, fleet))
+    sys::event_loop::block_on(supervise(config, job_id, fleet))
 }
 
 async fn supervise(config: Config, job_id: String, fleet: Fleet) -> io::Result<u8> {
@@ -98,7 +98,7 @@ impl Supervisor {
             return Ok(());
         }
         let mut per_host = self.layout.per_host.clone();
-        let admit = |node: nodes::Joined| {
+        let admit = |node: Joined| {
             per_host[node.rank] = node.instances;
             self.fleet.admit(node);
         };

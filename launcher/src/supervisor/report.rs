@@ -5,7 +5,8 @@ use popdist::{Failure, FailureKind};
 use super::blame::{Blame, Cause};
 use crate::config::Config;
 use crate::layout::Layout;
-use crate::protocol::{Ending, Exit};
+use crate::protocol::Exit;
+use crate::sys::ending::Ending;
 use crate::sys::signals;
 
 const BAD_OPTIONS: u8 = 2;

@@ -1,9 +1,20 @@
 //! How many cores there are, and which of them each instance may use.
 
+use clap::ValueEnum;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 
-use crate::options::Binding;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub(crate) enum Binding {
+    /// Anywhere
+    None,
+    /// Spread over the NUMA nodes
+    Numa,
+    /// Each on cores of its own
+    #[value(alias = "cores")]
+    Core,
+}
 
 /// The cores that the affinity mask and the cgroup's quota allow.
 pub(crate) fn available() -> u32 {

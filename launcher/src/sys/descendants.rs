@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
-use crate::protocol::Ending;
+use super::ending::Ending;
 
 /// A process in an uninterruptible sleep, or one of another user's, may never die.
 const SWEEP_PATIENCE: Duration = Duration::from_secs(3);

@@ -2,6 +2,8 @@
 
 pub(crate) mod cpus;
 pub(crate) mod descendants;
+pub(crate) mod ending;
+pub(crate) mod event_loop;
 pub(crate) mod network;
 pub(crate) mod ports;
 pub(crate) mod signals;

@@ -14,8 +14,9 @@ use super::input::Input;
 use super::report::{Report, Reporter};
 use crate::link::Heard;
 use crate::output::{self, Piece};
-use crate::protocol::{Ending, Exit, FromAgent, ToAgent};
+use crate::protocol::{Exit, FromAgent, ToAgent};
 use crate::silence::until;
+use crate::sys::ending::Ending;
 
 /// The longest wait to learn which instance failed first, before the rest get SIGTERM.
 const DOUBT_WAIT: Duration = Duration::from_secs(1);

@@ -4,15 +4,16 @@ use std::io;
 use std::time::Duration;
 
 use nix::unistd::Pid;
+use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use crate::agent::LocalAgent;
 use crate::config::Config;
 use crate::link::{self, Heard, Link, Listener};
-use crate::nodes::Joined;
-use crate::protocol::{Beacon, Outbox, Ready, Route, ToAgent};
+use crate::protocol::{Outbox, Ready, ToAgent};
+use crate::route::{self, Beacon, Route};
 use crate::silence::Silence;
-use crate::sys::{descendants, network};
+use crate::sys::descendants;
 
 /// How long the agents get to clean up and go.
 const FAREWELL_WAIT: Duration = Duration::from_secs(5);
@@ -44,6 +45,14 @@ pub(crate) struct Agent {
     pub ready: Option<Ready>,
     /// It has been started, and has not drained.
     pub is_busy: bool,
+}
+
+/// The launcher of another node, once node 0 has accepted it.
+pub(crate) struct Joined {
+    pub rank: usize,
+    pub instances: u32,
+    pub route: Route,
+    pub stream: TcpStream,
 }
 
 impl Fleet {
@@ -96,7 +105,7 @@ impl Fleet {
             (link, beacon) = (Link::local(agent, listener)?, None);
         } else {
             if self.beacon.is_none() {
-                self.beacon = Some(network::light_beacon(&self.job_id, config.subnet()).await?);
+                self.beacon = Some(route::light_beacon(&self.job_id, config.subnet()).await?);
             }
             // One that was cut off may still be there, and will remove its folder.
             name = format!("{}-{}", self.job_id, listener.serial);
