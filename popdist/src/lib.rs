@@ -37,6 +37,7 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little")))]
 compile_error!("popdist runs on little-endian Linux");
 
+mod algorithms;
 mod communicator;
 mod config;
 #[doc(hidden)]
@@ -48,14 +49,13 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod group;
-mod link;
 mod mutex;
 mod net;
 mod protocol;
-mod schedule;
 mod session;
 pub mod shard;
 mod topology;
+mod transport;
 
 pub use communicator::{Communicator, Handle};
 pub use config::{Config, Scheduler, Secret, Subnet, Transport};

@@ -141,18 +141,18 @@ impl Topology {
 
     /// The replicas of `instance`.
     pub fn replicas_of(&self, instance: usize) -> Range<usize> {
-        let (share, longer) = self.shares();
-        let start = |instance: usize| instance * share + instance.min(longer);
+        let (fewest, longer) = self.division();
+        let start = |instance: usize| instance * fewest + instance.min(longer);
         start(instance)..start(instance + 1)
     }
 
     /// The instance that holds `replica`.
     pub fn instance_of(&self, replica: usize) -> usize {
-        let (share, longer) = self.shares();
-        if replica < longer * (share + 1) {
-            replica / (share + 1)
+        let (fewest, longer) = self.division();
+        if replica < longer * (fewest + 1) {
+            replica / (fewest + 1)
         } else {
-            (replica - longer) / share
+            (replica - longer) / fewest
         }
     }
 
@@ -160,8 +160,8 @@ impl Topology {
         self.local_instances < self.instances
     }
 
-    /// The smaller share of replicas, and how many instances hold one more.
-    fn shares(&self) -> (usize, usize) {
+    /// The fewest replicas that an instance holds, and how many instances hold one more.
+    fn division(&self) -> (usize, usize) {
         (
             self.replicas / self.instances,
             self.replicas % self.instances,

@@ -7,9 +7,9 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::Communicator;
 use crate::{
     Element, Reduction, Result,
+    algorithms::{Blocks, Collective, Rows, part},
     element::DataType,
     protocol::call::{Call, Kind},
-    schedule::{Blocks, Collective, Rows, part},
 };
 
 impl Communicator {
@@ -32,7 +32,7 @@ impl Communicator {
     pub fn all_reduce<T: Element>(&self, buffer: &mut [T], reduction: Reduction) -> Result<()> {
         let call = reducing::<T>(Kind::AllReduce, buffer.len(), reduction);
         let collective = Collective::AllReduce {
-            rows: Rows::SHARED,
+            rows: Rows::SINGLE,
             elements: buffer.len(),
         };
         self.collective(call, collective, &[], cast_slice_mut(buffer))?;

@@ -1,4 +1,4 @@
-//! Runs a plan on the calling thread: makes its links, waits, and turns faults into errors.
+//! Runs a plan on the calling thread: makes its channels, waits, and turns faults into errors.
 
 use std::{
     io::Write,
@@ -10,14 +10,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{lane::Lane, yielding::offer_core};
 use crate::{
     Error, Failure, FailureKind, Result,
+    algorithms::{Executor, Fault, Memory, Plan, Progress},
     coordinator::{NOTICE_AFTER, seconds},
-    link::{Link, Links},
     protocol::{
         call::{Call, disagreement},
         message::{Cores, ToCoordinator, Wait},
     },
-    schedule::{Executor, Fault, Memory, Plan, Progress},
     session::{Session, TICK},
+    transport::{Channel, Channels},
 };
 
 /// Polls of shared memory before the first system call: a few microseconds.
@@ -34,7 +34,7 @@ pub struct Driver<'a> {
     /// The positions in the lane that take part.
     pub peers: &'a [usize],
     pub call: Call,
-    pub links: &'a mut Links,
+    pub channels: &'a mut Channels,
 }
 
 /// A stretch of time without progress.
@@ -59,7 +59,7 @@ impl Driver<'_> {
         if plan
             .new_peers
             .iter()
-            .any(|&peer| self.links.0[peer].is_none())
+            .any(|&peer| self.channels.0[peer].is_none())
         {
             self.connect(&plan.new_peers)?;
         }
@@ -71,13 +71,13 @@ impl Driver<'_> {
         let mut executor = Executor::new(plan, &self.call);
         let mut stall = Stall::default();
         loop {
-            let mut progress = executor.advance(memory, self.links);
+            let mut progress = executor.advance(memory, self.channels);
             if let Ok(blocked @ Progress::Blocked { to, from }) = progress {
                 if self.stay_awake(&mut stall, from.or(to)) {
                     continue;
                 }
                 self.set_sleeping([to, from], true);
-                progress = executor.advance(memory, self.links);
+                progress = executor.advance(memory, self.channels);
                 if progress == Ok(blocked) {
                     self.sleep(to, from);
                 }
@@ -103,16 +103,16 @@ impl Driver<'_> {
         /// Dials in flight, each of which holds a descriptor or two.
         const BATCH: usize = 32;
         let mut missing = peers.to_vec();
-        missing.retain(|&peer| self.links.0[peer].is_none());
+        missing.retain(|&peer| self.channels.0[peer].is_none());
         let (lane, members) = (self.lane.id, &self.lane.members);
         for batch in missing.chunks(BATCH) {
             for &peer in batch {
-                self.session.request_link(lane, members[peer]);
+                self.session.request_channel(lane, members[peer]);
             }
             for &peer in batch {
-                match self.session.take_link(lane, members[peer]) {
+                match self.session.take_channel(lane, members[peer]) {
                     Ok(None) => return Err(self.fail_with(Fault::Closed { peer })),
-                    Ok(link) => self.links.0[peer] = link,
+                    Ok(channel) => self.channels.0[peer] = channel,
                     Err(error) => return Err(self.session.give_up(error)),
                 }
             }
@@ -123,7 +123,7 @@ impl Driver<'_> {
     /// Passes a little time without sleeping, or returns false if it is time to sleep.
     fn stay_awake(&self, stall: &mut Stall, peer: Option<usize>) -> bool {
         stall.polls = stall.polls.saturating_add(1);
-        let is_shm = || peer.is_some_and(|peer| matches!(self.links.get(peer), Link::Shm(_)));
+        let is_shm = || peer.is_some_and(|peer| matches!(self.channels.get(peer), Channel::Shm(_)));
         match self.session.peers[self.session.index()].cores {
             Cores::Rationed => false,
             Cores::Own if stall.polls <= SPINS && is_shm() => {
@@ -140,14 +140,14 @@ impl Driver<'_> {
 
     fn set_sleeping(&mut self, peers: [Option<usize>; 2], sleeping: bool) {
         for peer in peers.into_iter().flatten() {
-            self.links.get_mut(peer).set_sleeping(sleeping);
+            self.channels.get_mut(peer).set_sleeping(sleeping);
         }
     }
 
     fn sleep(&mut self, to: Option<usize>, from: Option<usize>) {
         let alarm = || PollFd::new(self.session.status.alarm(), PollFlags::IN);
         let watch = |peer: Option<usize>, interest| {
-            peer.map_or_else(alarm, |peer| self.links.get(peer).poll_fd(interest))
+            peer.map_or_else(alarm, |peer| self.channels.get(peer).poll_fd(interest))
         };
         let mut watched = [
             watch(to, PollFlags::OUT),
@@ -159,7 +159,7 @@ impl Driver<'_> {
         let ready = watched.map(|descriptor| !descriptor.revents().is_empty());
         for (peer, is_ready) in [to, from].into_iter().zip(ready) {
             if let Some(peer) = peer.filter(|_| is_ready) {
-                self.links.get_mut(peer).woken();
+                self.channels.get_mut(peer).woken();
             }
         }
     }
@@ -189,9 +189,12 @@ impl Driver<'_> {
             }));
         }
         stall.waited += TICK;
-        let (lost, has_coordinator) = session.status.update(|news| {
-            let lost = news.lost.iter().find(|&&lost| members().any(|m| m == lost));
-            (lost.copied(), news.has_coordinator)
+        let (lost, has_coordinator) = session.status.update(|state| {
+            let lost = state
+                .lost
+                .iter()
+                .find(|&&lost| members().any(|m| m == lost));
+            (lost.copied(), state.has_coordinator)
         });
         match lost {
             Some(instance) if stall.waited >= LOST_GRACE => Err(self.fail(self.death_of(instance))),

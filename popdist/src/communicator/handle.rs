@@ -54,11 +54,11 @@ impl Queue {
             backlog.has_thread = true;
         }
         let handle = Handle::new(None);
-        let (shared, queue) = (handle.0.clone(), self.clone());
+        let (slot, queue) = (handle.0.clone(), self.clone());
         backlog.jobs.push_back(Box::new(move || {
             let outcome = panic::catch_unwind(AssertUnwindSafe(work));
             queue.finish_one();
-            shared.complete(outcome);
+            slot.complete(outcome);
         }));
         self.unfinished.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_all();
@@ -105,16 +105,16 @@ impl Queue {
 ///
 /// Dropping the handle does not cancel the work, since the other instances depend on it.
 #[must_use = "the result, and any error, is in the handle"]
-pub struct Handle<T>(Arc<Shared<T>>);
+pub struct Handle<T>(Arc<OutcomeSlot<T>>);
 
 type Outcome<T> = thread::Result<Result<T>>;
 
-struct Shared<T> {
+struct OutcomeSlot<T> {
     slot: Mutex<(Option<Outcome<T>>, Option<Waker>)>,
     filled: Condvar,
 }
 
-impl<T> Shared<T> {
+impl<T> OutcomeSlot<T> {
     fn complete(&self, outcome: Outcome<T>) {
         let (_, waker) = std::mem::replace(&mut *lock(&self.slot), (Some(outcome), None));
         self.filled.notify_all();
@@ -124,7 +124,7 @@ impl<T> Shared<T> {
 
 impl<T> Handle<T> {
     fn new(outcome: Option<Outcome<T>>) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(OutcomeSlot {
             slot: Mutex::new((outcome, None)),
             filled: Condvar::new(),
         }))

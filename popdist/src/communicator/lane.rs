@@ -1,4 +1,4 @@
-//! A lane: some instances, the links between them, and one order of calls.
+//! A lane: some instances, the channels between them, and one order of calls.
 
 use std::{
     collections::HashMap,
@@ -8,11 +8,11 @@ use std::{
 use super::{driver::Driver, handle::Queue, tuning::tuning};
 use crate::{
     ReplicaSet, Result,
-    link::Links,
+    algorithms::{Plan, Planner, Team, Workspace},
     mutex::lock,
     protocol::call::{Call, digest},
-    schedule::{Plan, Planner, Team, Workspace},
     session::Session,
+    transport::Channels,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,7 +50,7 @@ struct Context {
 
 /// What a lane keeps between calls.
 struct Engine {
-    links: Links,
+    channels: Channels,
     workspace: Workspace,
     scratch: Vec<u8>,
     /// The whole lane, with one member per instance.
@@ -95,7 +95,7 @@ impl Lane {
         let position = position.expect("checked by the caller");
         let team = Team::new(0..members.len(), position, tuning(session, &members));
         let engine = Engine {
-            links: Links(members.iter().map(|_| None).collect()),
+            channels: Channels(members.iter().map(|_| None).collect()),
             workspace: Workspace::new(members.len()),
             scratch: Vec::new(),
             whole: Context {
@@ -136,12 +136,12 @@ impl Lane {
         true
     }
 
-    /// Numbers the call, has `schedule` plan it, and runs the plan.
+    /// Numbers the call, has `make_plan` plan it, and runs the plan.
     pub fn run(
         &self,
         session: &Session,
         request: Request,
-        schedule: impl FnOnce(&mut Planner, Teams) -> Result<()>,
+        make_plan: impl FnOnce(&mut Planner, Teams) -> Result<()>,
     ) -> Result<()> {
         let engine = &mut *lock(&self.engine);
         // A set that spans the lane counts with its other calls, so that a mix-up shows.
@@ -167,7 +167,7 @@ impl Lane {
                 .map_or(teams.whole, |set| &engine.sets[&set].team)
                 .peers(),
             call,
-            links: &mut engine.links,
+            channels: &mut engine.channels,
         };
         let mut run = |plan: &Plan| {
             if engine.scratch.len() < plan.scratch_bytes {
@@ -176,10 +176,10 @@ impl Lane {
             driver.run(plan, request.input, request.output, &mut engine.scratch)
         };
         let mut planner = engine.workspace.planner(&mut run);
-        let outcome = schedule(&mut planner, teams).and_then(|()| planner.finish());
+        let outcome = make_plan(&mut planner, teams).and_then(|()| planner.finish());
         if outcome.is_err() {
             // Peers that no coordinator can reach learn of the failure this way.
-            engine.links.0.fill_with(|| None);
+            engine.channels.0.fill_with(|| None);
         }
         outcome
     }

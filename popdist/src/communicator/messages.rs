@@ -8,8 +8,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::{Communicator, Handle, lane::Purpose};
 use crate::{
     Element, Result,
+    algorithms::Collective,
     protocol::call::{Call, Kind},
-    schedule::Collective,
 };
 
 impl Communicator {

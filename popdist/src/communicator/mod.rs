@@ -21,9 +21,9 @@ pub use self::handle::Handle;
 use self::lane::{Lane, LaneKey, Purpose, Request, Teams};
 use crate::{
     Config, Error, Failure, FailureKind, Result, Topology, Transport,
+    algorithms::{self, Collective, Planner},
     mutex::lock,
     protocol::call::{Call, digest},
-    schedule::{self, Collective, Planner},
     session::Session,
 };
 
@@ -115,7 +115,7 @@ impl Communicator {
 
     /// A communicator over some of the members, which are numbered in the order given.
     ///
-    /// Only they call this, and it sends nothing. Groups with different lists have links of their
+    /// Only they call this, and it sends nothing. Groups with different lists have channels of their
     /// own, and so are independent of each other's order of calls.
     ///
     /// ```
@@ -211,9 +211,9 @@ impl Communicator {
     fn report(&self, kind: FailureKind, message: &str) {
         let session = self.session();
         let shortened: String = message.chars().take(REPORT_CHARS_MAX).collect();
-        let (first, is_shared) = session.fail(Failure::new(kind, session.index(), shortened));
+        let (first, is_announced) = session.fail(Failure::new(kind, session.index(), shortened));
         let is_report = matches!(first.kind, FailureKind::Error | FailureKind::BadInput);
-        if !(is_shared && (session.config.launched || is_report)) {
+        if !(is_announced && (session.config.launched || is_report)) {
             let line = format!("error: {message}\n");
             std::io::stderr().write_all(line.as_bytes()).ok();
         }
@@ -267,10 +267,10 @@ impl Communicator {
     fn run(
         &self,
         request: Request,
-        schedule: impl FnOnce(&mut Planner, Teams) -> Result<()>,
+        make_plan: impl FnOnce(&mut Planner, Teams) -> Result<()>,
     ) -> Result<()> {
         self.take_turn()?;
-        self.lane.run(self.session(), request, schedule)
+        self.lane.run(self.session(), request, make_plan)
     }
 
     /// Runs a collective of all members, one buffer each.
@@ -288,7 +288,7 @@ impl Communicator {
             only: None,
         };
         self.run(request, |planner, teams| {
-            schedule::plan(planner, teams.whole, call.data_type.size(), collective)
+            algorithms::plan(planner, teams.whole, call.data_type.size(), collective)
         })
     }
 }

@@ -11,9 +11,9 @@ use super::{
 };
 use crate::{
     Element, Reduction, ReplicaGroup, ReplicaSet, Result,
+    algorithms::{self, Collective, Rows},
     element::DataType,
     protocol::call::{Call, Kind, digest},
-    schedule::{self, Collective, Rows},
 };
 
 impl Communicator {
@@ -68,7 +68,7 @@ impl Communicator {
         let row_bytes = elements * size_of::<T>();
         self.run(request, |planner, teams| {
             if shape.size < total {
-                schedule::agree(planner, teams.whole);
+                algorithms::agree(planner, teams.whole);
             }
             sets().try_for_each(|(set, first_local)| {
                 let rows = Rows {
@@ -76,7 +76,7 @@ impl Communicator {
                     pitch: set.stride * row_bytes,
                 };
                 let collective = Collective::AllReduce { rows, elements };
-                schedule::plan(planner, teams.of(set), size_of::<T>(), collective)?;
+                algorithms::plan(planner, teams.of(set), size_of::<T>(), collective)?;
                 // The next set reuses the scratch buffer.
                 planner.await_sends();
                 Ok(())
@@ -146,7 +146,7 @@ impl Communicator {
             only: Some(set),
         };
         self.run(request, |planner, teams| {
-            schedule::plan(planner, teams.of(set), size_of::<f32>(), collective)
+            algorithms::plan(planner, teams.of(set), size_of::<f32>(), collective)
         })
     }
 

@@ -1,6 +1,6 @@
 //! The sizes at which algorithms change, picked with `benches/all_reduce.py`.
 
-use crate::{Transport, protocol::message::Cores, schedule::Tuning, session::Session};
+use crate::{Transport, algorithms::Tuning, protocol::message::Cores, session::Session};
 
 const SHARED_MEMORY: Tuning = Tuning {
     small_bytes: 8 << 10,

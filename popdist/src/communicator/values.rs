@@ -8,9 +8,9 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::Communicator;
 use crate::{
     Element, Error, Result,
+    algorithms::{Blocks, Collective},
     element::DataType,
     protocol::call::{Call, Kind, digest},
-    schedule::{Blocks, Collective},
 };
 
 const VALUE_BYTES_MAX: usize = 1 << 30;

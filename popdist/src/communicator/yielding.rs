@@ -32,7 +32,7 @@ pub fn offer_core(now: Instant, topology: &Topology) -> bool {
     }
     if PLACED.get().is_none_or(|placed| now - placed > PLACE_EVERY) {
         PLACED.set(Some(now));
-        go_home(topology);
+        move_to_preferred_core(topology);
         return true;
     }
     std::thread::yield_now();
@@ -53,13 +53,13 @@ fn ban_length(last: Option<(Duration, Duration)>) -> Duration {
 }
 
 /// Moves this thread to its instance's core, and leaves it free to move on.
-fn go_home(topology: &Topology) -> Option<()> {
+fn move_to_preferred_core(topology: &Topology) -> Option<()> {
     let allowed = sched_getaffinity(None).ok()?;
     let (index, instances) = (
         topology.local_instance_index(),
         topology.num_local_instances(),
     );
-    let place = home(index, instances, allowed.count() as usize)?;
+    let place = preferred_core(index, instances, allowed.count() as usize)?;
     let cpu = (0..CpuSet::MAX_CPU)
         .filter(|&cpu| allowed.is_set(cpu))
         .nth(place)?;
@@ -73,7 +73,7 @@ fn go_home(topology: &Topology) -> Option<()> {
 }
 
 /// Only instances that fill all cores evenly have one. With cores to spare, the kernel finds them.
-fn home(index: usize, instances: usize, cores: usize) -> Option<usize> {
+fn preferred_core(index: usize, instances: usize, cores: usize) -> Option<usize> {
     instances
         .is_multiple_of(cores)
         .then(|| index * cores / instances)
@@ -84,17 +84,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn neighbours_share_a_home_only_on_a_full_host() {
-        assert_eq!([0, 1, 2, 3].map(|i| home(i, 4, 2)), [0, 0, 1, 1].map(Some));
-        assert_eq!((home(1, 2, 8), home(1, 3, 2)), (None, None));
+    fn neighbours_prefer_one_core_only_on_a_full_host() {
+        assert_eq!(
+            [0, 1, 2, 3].map(|i| preferred_core(i, 4, 2)),
+            [0, 0, 1, 1].map(Some)
+        );
+        assert_eq!(
+            (preferred_core(1, 2, 8), preferred_core(1, 3, 2)),
+            (None, None)
+        );
     }
 
     #[test]
-    fn going_home_pins_nothing() {
+    fn moving_to_a_core_pins_nothing() {
         let before = sched_getaffinity(None).unwrap();
         let cores = before.count() as usize;
         for index in [0, cores - 1] {
-            go_home(&Topology::new(cores, cores, index).unwrap()).unwrap();
+            move_to_preferred_core(&Topology::new(cores, cores, index).unwrap()).unwrap();
             assert_eq!(sched_getaffinity(None).unwrap(), before);
         }
     }

@@ -23,8 +23,8 @@
 //! # }
 //! ```
 
-mod hub;
 mod roster;
+mod server;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -34,7 +34,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use tokio::{sync::mpsc, task::JoinSet};
 
-use self::hub::Hub;
+use self::server::Server;
 #[cfg(feature = "fuzzing")]
 pub(crate) use self::state::State;
 pub(crate) use self::{state::NOTICE_AFTER, wording::seconds};
@@ -66,7 +66,7 @@ pub enum Event {
 ///
 /// Its clocks leave out time in which this process was stopped.
 pub struct Coordinator {
-    hub: Arc<Hub>,
+    server: Arc<Server>,
     events: mpsc::UnboundedReceiver<Event>,
     address: Option<SocketAddr>,
     _tasks: JoinSet<()>,
@@ -89,18 +89,18 @@ impl Coordinator {
         let listener = Listener::bind(address)
             .map_err(|cause| Error::io(format!("hold the rendezvous at {address}"), cause))?;
         let (sender, events) = mpsc::unbounded_channel();
-        let hub = Arc::new(Hub::new(config, sender)?);
+        let server = Arc::new(Server::new(config, sender)?);
         let address = listener.tcp_address();
         let mut tasks = JoinSet::new();
-        tasks.spawn(hub.clone().keep_time());
-        let serving = hub.clone();
+        tasks.spawn(server.clone().keep_time());
+        let serving = server.clone();
         tasks.spawn(listener.serve(
             rendezvous_key(config),
             config.topology.num_instances(),
             move |socket| serving.clone().serve(socket),
         ));
         Ok(Self {
-            hub,
+            server,
             events,
             address,
             _tasks: tasks,
@@ -115,26 +115,26 @@ impl Coordinator {
     /// Waits for the next event. Cancel safe.
     pub async fn next_event(&mut self) -> Event {
         let event = self.events.recv().await;
-        event.expect("the hub holds the sender")
+        event.expect("the server holds the sender")
     }
 
     /// Notes that an instance's process has ended. The job fails if others wait for it in the
     /// rendezvous, now or later.
     pub fn instance_exited(&self, instance: usize) {
-        self.hub.update(|state| state.exited(instance));
+        self.server.update(|state| state.exited(instance));
     }
 
     /// Fails the job, unless it has failed already. Returns once the news is on its way to every
     /// instance, or after 50 ms.
     pub async fn abort(&self, failure: Failure) {
-        self.hub.update(|state| state.fail(failure));
-        self.hub.flush().await;
+        self.server.update(|state| state.fail(failure));
+        self.server.flush().await;
     }
 
     /// Tells the instances that the job goes on without a coordinator.
     pub(crate) async fn retire(self) {
-        self.hub.update(|state| state.retire());
-        self.hub.flush().await;
+        self.server.update(|state| state.retire());
+        self.server.flush().await;
     }
 }
 

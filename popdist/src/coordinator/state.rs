@@ -34,7 +34,7 @@ enum Phase {
 }
 
 #[derive(Default)]
-struct Seat {
+struct Instance {
     phase: Phase,
     has_exited: bool,
     silent_for: Duration,
@@ -42,7 +42,7 @@ struct Seat {
     waits: Vec<(Wait, Duration)>,
 }
 
-impl Seat {
+impl Instance {
     fn joined(&self) -> Option<&Join> {
         match &self.phase {
             Phase::AtRendezvous(join) => Some(join),
@@ -52,7 +52,7 @@ impl Seat {
 }
 
 pub struct State {
-    seats: Vec<Seat>,
+    instances: Vec<Instance>,
     timeout: Duration,
     collective_timeout: Duration,
     salt: [u8; 32],
@@ -67,7 +67,7 @@ impl State {
     pub fn new(config: &Config, salt: [u8; 32]) -> Self {
         let instances = config.topology.num_instances();
         Self {
-            seats: (0..instances).map(|_| Seat::default()).collect(),
+            instances: (0..instances).map(|_| Instance::default()).collect(),
             timeout: config.timeout,
             collective_timeout: config.collective_timeout,
             salt,
@@ -84,22 +84,22 @@ impl State {
 
     /// An error is the last message for that connection.
     pub fn join(&mut self, join: Join) -> Result<(), ToInstance> {
-        let (instance, expected) = (join.index, self.seats.len());
+        let (instance, expected) = (join.index, self.instances.len());
         let instances = join.settings.instances;
         if instances != expected || instance >= expected {
             let reason = format!("the job there has {expected} instances, not {instances}");
             return Err(ToInstance::Refused(reason));
         }
-        if !matches!(self.seats[instance].phase, Phase::Absent) {
+        if !matches!(self.instances[instance].phase, Phase::Absent) {
             let reason = format!("another process has joined as instance {instance}");
             return Err(ToInstance::Refused(reason));
         }
         if let Some(failure) = &self.failure {
             return Err(ToInstance::Abort(failure.clone()));
         }
-        self.seats[instance] = Seat {
+        self.instances[instance] = Instance {
             phase: Phase::AtRendezvous(Box::new(join)),
-            ..Seat::default()
+            ..Instance::default()
         };
         self.outputs.push(Output::Event(Event::Joined { instance }));
         self.review_rendezvous();
@@ -107,8 +107,8 @@ impl State {
     }
 
     pub fn message(&mut self, instance: usize, message: ToCoordinator) {
-        let seat = &mut self.seats[instance];
-        seat.silent_for = Duration::ZERO;
+        let entry = &mut self.instances[instance];
+        entry.silent_for = Duration::ZERO;
         match message {
             ToCoordinator::Ping(token) => {
                 self.outputs
@@ -116,22 +116,22 @@ impl State {
             }
             ToCoordinator::Waiting(wait) => {
                 self.compare_calls(instance, &wait);
-                self.seats[instance].waits.push((wait, Duration::ZERO));
+                self.instances[instance].waits.push((wait, Duration::ZERO));
             }
-            ToCoordinator::Resumed { lane } => seat.waits.retain(|(wait, _)| wait.lane != lane),
+            ToCoordinator::Resumed { lane } => entry.waits.retain(|(wait, _)| wait.lane != lane),
             ToCoordinator::Fail(failure) => self.fail(failure),
-            ToCoordinator::Goodbye => seat.phase = Phase::Leaving,
+            ToCoordinator::Goodbye => entry.phase = Phase::Leaving,
         }
     }
 
     pub fn has_said_goodbye(&self, instance: usize) -> bool {
-        matches!(self.seats[instance].phase, Phase::Leaving)
+        matches!(self.instances[instance].phase, Phase::Leaving)
     }
 
     pub fn closed(&mut self, instance: usize) {
-        let seat = &mut self.seats[instance];
-        seat.waits.clear();
-        match std::mem::take(&mut seat.phase) {
+        let entry = &mut self.instances[instance];
+        entry.waits.clear();
+        match std::mem::take(&mut entry.phase) {
             Phase::AtRendezvous(_) => {
                 let message = format!("instance {instance} died in the rendezvous");
                 self.fail(Failure::new(FailureKind::Died, instance, message));
@@ -145,8 +145,8 @@ impl State {
     }
 
     pub fn exited(&mut self, instance: usize) {
-        if let Some(seat) = self.seats.get_mut(instance) {
-            seat.has_exited = true;
+        if let Some(entry) = self.instances.get_mut(instance) {
+            entry.has_exited = true;
             self.review_rendezvous();
         }
     }
@@ -173,24 +173,26 @@ impl State {
     }
 
     fn review_rendezvous(&mut self) {
-        let present = self.seats.iter().filter_map(Seat::joined).count();
-        let exited = self.seats.iter().position(|seat| seat.has_exited);
+        let present = self.instances.iter().filter_map(Instance::joined).count();
+        let exited = self.instances.iter().position(|entry| entry.has_exited);
         if let Some(instance) = exited.filter(|_| present > 0) {
             let message =
                 format!("instance {instance} exited while others waited for it in the rendezvous");
             self.fail(Failure::new(FailureKind::Died, instance, message));
-        } else if present == self.seats.len() {
+        } else if present == self.instances.len() {
             let joins: Vec<_> = self
-                .seats
+                .instances
                 .iter()
-                .filter_map(Seat::joined)
+                .filter_map(Instance::joined)
                 .cloned()
                 .collect();
             match self.roster(&joins) {
                 Ok(roster) => self.outputs.push(Output::All(ToInstance::Roster(roster))),
                 Err(failure) => self.fail(failure),
             }
-            self.seats.iter_mut().for_each(|s| s.phase = Phase::Running);
+            self.instances
+                .iter_mut()
+                .for_each(|s| s.phase = Phase::Running);
             self.rendezvous_age = Duration::ZERO;
             self.noticed.clear();
         }
@@ -237,14 +239,14 @@ impl State {
     }
 
     fn age_heartbeats(&mut self, elapsed: Duration) {
-        for seat in &mut self.seats {
-            match seat.phase {
-                Phase::AtRendezvous(_) | Phase::Running => seat.silent_for += elapsed,
-                Phase::Absent | Phase::Leaving => seat.silent_for = Duration::ZERO,
+        for entry in &mut self.instances {
+            match entry.phase {
+                Phase::AtRendezvous(_) | Phase::Running => entry.silent_for += elapsed,
+                Phase::Absent | Phase::Leaving => entry.silent_for = Duration::ZERO,
             }
         }
-        let is_silent = |seat: &Seat| seat.silent_for > self.timeout;
-        if let Some(instance) = self.seats.iter().position(is_silent) {
+        let is_silent = |entry: &Instance| entry.silent_for > self.timeout;
+        if let Some(instance) = self.instances.iter().position(is_silent) {
             let message = format!(
                 "instance {instance} has been silent for {}: it is stopped, or its host is cut off",
                 wording::seconds(self.timeout)
@@ -254,22 +256,22 @@ impl State {
     }
 
     fn age_rendezvous(&mut self, elapsed: Duration) {
-        if self.seats.iter().all(|seat| seat.joined().is_none()) {
+        if self.instances.iter().all(|entry| entry.joined().is_none()) {
             return;
         }
         let was_young = self.rendezvous_age < NOTICE_AFTER;
         self.rendezvous_age += elapsed;
         let age = self.rendezvous_age;
         if age >= self.collective_timeout || (was_young && age >= NOTICE_AFTER) {
-            let is_missing = |&instance: &usize| self.seats[instance].joined().is_none();
-            let missing: Vec<_> = (0..self.seats.len()).filter(is_missing).collect();
+            let is_missing = |&instance: &usize| self.instances[instance].joined().is_none();
+            let missing: Vec<_> = (0..self.instances.len()).filter(is_missing).collect();
             let message = wording::have_not_arrived(&missing, "the rendezvous");
             self.complain(age, missing[0], &message);
         }
     }
 
     fn age_waits(&mut self, elapsed: Duration) {
-        let waits = self.seats.iter_mut().flat_map(|seat| &mut seat.waits);
+        let waits = self.instances.iter_mut().flat_map(|entry| &mut entry.waits);
         waits.for_each(|(_, age)| *age += elapsed);
         let is_due = |(_, wait, age): &(usize, &Wait, Duration)| {
             *age >= self.collective_timeout
@@ -286,7 +288,7 @@ impl State {
     /// Who holds up `wait`, and a sentence that says so.
     fn explain(&self, instance: usize, wait: &Wait) -> (usize, String) {
         let call = wait.call.to_string();
-        let everyone = || (0..self.seats.len()).collect();
+        let everyone = || (0..self.instances.len()).collect();
         let mut missing: Vec<usize> = wait.members.clone().unwrap_or_else(everyone);
         let here = self
             .waits()
@@ -318,10 +320,13 @@ impl State {
     }
 
     fn waits(&self) -> impl Iterator<Item = (usize, &Wait, Duration)> {
-        self.seats.iter().enumerate().flat_map(|(instance, seat)| {
-            let waits = seat.waits.iter();
-            waits.map(move |(wait, age)| (instance, wait, *age))
-        })
+        self.instances
+            .iter()
+            .enumerate()
+            .flat_map(|(instance, entry)| {
+                let waits = entry.waits.iter();
+                waits.map(move |(wait, age)| (instance, wait, *age))
+            })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The header that opens a call's traffic on each link.
+//! The header that opens a call's traffic on each channel.
 
 use std::fmt;
 

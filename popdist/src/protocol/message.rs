@@ -27,7 +27,7 @@ pub struct Settings {
     pub transport: Transport,
 }
 
-/// Where an instance accepts links.
+/// Where an instance accepts channels.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
     /// The likeliest first.
@@ -70,7 +70,7 @@ pub enum Cores {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
-    /// Makes the keys of links differ from those of any other job.
+    /// Makes the keys of channels differ from those of any other job.
     pub salt: [u8; 32],
     pub peers: Vec<Peer>,
 }
@@ -103,14 +103,14 @@ pub enum ToInstance {
     Roster(Roster),
     Refused(String),
     Pong(u64),
-    /// This instance's control link closed without a goodbye.
+    /// This instance's control connection closed without a goodbye.
     Lost(usize),
     Abort(Failure),
     /// Instance 0 has finished, and takes the coordinator with it.
     Goodbye,
 }
 
-/// The dialler's first message on a link between instances.
+/// The dialler's first message on a channel between instances.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub from: usize,

@@ -56,10 +56,10 @@ pub fn spawn(
     let thread = std::thread::Builder::new().name("popdist-control".into());
     let started = runtime.and_then(|runtime| {
         thread.spawn(move || {
-            let farewell = runtime.block_on(control.run(rendezvous));
-            // The listeners and links close before the program goes on.
+            let leave = runtime.block_on(control.run(rendezvous));
+            // The listeners and channels close before the program goes on.
             runtime.shutdown_background();
-            drop(farewell);
+            drop(leave);
         })
     });
     started
@@ -86,17 +86,17 @@ impl Control {
     async fn run(&mut self, mut rendezvous: Rendezvous) -> Option<Command> {
         let mut coordinator = None;
         let outcome = self.attend(&mut rendezvous, &mut coordinator).await;
-        let farewell = match outcome {
-            Ok(farewell) => farewell,
+        let leave = match outcome {
+            Ok(leave) => leave,
             Err(error) => {
                 self.joined.send(Err(error)).ok();
                 self.commands.recv().await
             }
         };
-        if let Some(coordinator) = coordinator.filter(|_| says_goodbye(&farewell)) {
+        if let Some(coordinator) = coordinator.filter(|_| says_goodbye(&leave)) {
             coordinator.retire().await;
         }
-        farewell
+        leave
     }
 
     async fn attend(
@@ -110,10 +110,10 @@ impl Control {
         loop {
             let socket = tokio::select! {
                 socket = rendezvous.reach(&self.config) => socket?,
-                farewell = self.commands.recv() => return Ok(farewell),
+                leave = self.commands.recv() => return Ok(leave),
             };
-            if let End::Leave(farewell) = self.serve(socket).await? {
-                return Ok(farewell);
+            if let End::Leave(leave) = self.serve(socket).await? {
+                return Ok(leave);
             }
         }
     }
@@ -132,7 +132,7 @@ impl Control {
             machine: this_machine(),
         };
         socket.send(&join).await.ok();
-        let link = ControlLink {
+        let connection = ControlConnection {
             socket,
             config: &self.config,
             status: &self.status,
@@ -140,20 +140,20 @@ impl Control {
             mesh: OnceCell::new(),
             silence: Cell::default(),
         };
-        let mut listening = std::pin::pin!(link.listen(listeners));
-        let mut speaking = std::pin::pin!(link.speak(&mut self.commands));
+        let mut listening = std::pin::pin!(connection.listen(listeners));
+        let mut speaking = std::pin::pin!(connection.speak(&mut self.commands));
         tokio::select! {
-            farewell = &mut speaking => {
-                if says_goodbye(&farewell) && link.mesh.get().is_some() {
-                    link.socket.send(&ToCoordinator::Goodbye).await.ok();
-                    // The coordinator hangs up once the seat is free for another program.
+            leave = &mut speaking => {
+                if says_goodbye(&leave) && connection.mesh.get().is_some() {
+                    connection.socket.send(&ToCoordinator::Goodbye).await.ok();
+                    // The coordinator hangs up once this instance's index is free for another program.
                     tokio::time::timeout(Duration::from_secs(1), listening).await.ok();
                 }
-                return Ok(End::Leave(farewell));
+                return Ok(End::Leave(leave));
             }
-            outcome = &mut listening => link.coordinator_ended(outcome?)?,
+            outcome = &mut listening => connection.coordinator_ended(outcome?)?,
         }
-        match link.mesh.get() {
+        match connection.mesh.get() {
             Some(_) => Ok(End::Leave(speaking.await)),
             None => Ok(End::TryAgain),
         }
@@ -170,7 +170,7 @@ fn says_goodbye(command: &Option<Command>) -> bool {
     )
 }
 
-struct ControlLink<'a> {
+struct ControlConnection<'a> {
     socket: Socket,
     config: &'a Config,
     status: &'a Arc<Status>,
@@ -181,7 +181,7 @@ struct ControlLink<'a> {
     silence: Cell<Duration>,
 }
 
-impl ControlLink<'_> {
+impl ControlConnection<'_> {
     /// Returns whether the coordinator said goodbye before it hung up. Fails only while joining.
     async fn listen(&self, listeners: Listeners) -> Result<bool> {
         let mut listeners = Some(listeners);
@@ -205,7 +205,7 @@ impl ControlLink<'_> {
                 ToInstance::Abort(failure) => self.status.abort(failure),
                 ToInstance::Pong(token) => self.status.update(|n| n.pongs = n.pongs.max(token)),
                 ToInstance::Lost(instance) if listeners.is_none() => {
-                    self.status.update(|news| news.lost.push(instance));
+                    self.status.update(|state| state.lost.push(instance));
                 }
                 ToInstance::Lost(_) => {}
                 ToInstance::Goodbye => return Ok(true),
@@ -234,9 +234,9 @@ impl ControlLink<'_> {
         if self.config.launched {
             self.status.fail(failure);
         }
-        self.status.update(|news| {
-            news.has_coordinator = false;
-            news.lost.extend((!said_goodbye).then_some(0));
+        self.status.update(|state| {
+            state.has_coordinator = false;
+            state.lost.extend((!said_goodbye).then_some(0));
         });
         Ok(())
     }
@@ -258,7 +258,7 @@ impl ControlLink<'_> {
             match (command, self.mesh.get()) {
                 (Some(Command::Tell(message)), _) => drop(self.socket.send(&message).await),
                 (Some(Command::Dial { lane, peer }), Some(mesh)) => mesh.dial(lane, peer),
-                (farewell, _) => return farewell,
+                (leave, _) => return leave,
             }
         }
     }
@@ -266,7 +266,8 @@ impl ControlLink<'_> {
     /// Nobody else watches instance 0 when it holds the coordinator.
     fn watch_coordinator(&self, elapsed: Duration) {
         let silence = self.silence.replace(self.silence.get() + elapsed);
-        let is_expected = !self.config.launched && self.status.update(|news| news.has_coordinator);
+        let is_expected =
+            !self.config.launched && self.status.update(|state| state.has_coordinator);
         if is_expected && silence > self.config.timeout {
             let message = format!(
                 "instance 0 has been silent for {}: it is stopped, or its host is cut off",

@@ -1,6 +1,6 @@
-//! Makes links between instances, on demand, so that each holds only the few it needs.
+//! Makes channels between instances, on demand, so that each holds only the few it needs.
 //!
-//! A *lane* is a set of links with its own order of calls. Whichever end needs a link first
+//! A *lane* is a set of channels with its own order of calls. Whichever end needs a channel first
 //! dials. If both do, the connection from the higher instance is kept.
 
 use std::{
@@ -22,19 +22,19 @@ use crate::{
     Config, Error, Result, Transport,
     config::random_bytes,
     coordinator::job_key,
-    link::{Link, Mapping, ShmLink, TcpLink},
     mutex::lock,
     net::{self, Address, Listener, Socket, local_addresses, sleep_while_running},
     protocol::{
         handshake::Key,
         message::{Answer, Endpoint, Hello, Peer, Roster},
     },
+    transport::{Channel, Mapping, ShmChannel, TcpChannel},
 };
 
-/// What a link between neighbours holds each way: a whole wave, with room to spare.
+/// What a channel between neighbours holds each way: a whole wave, with room to spare.
 const RING_BYTES: usize = 512 << 10;
-/// What all other links of an instance hold each way together, so that memory stays bounded.
-const SHARED_RING_BYTES: usize = 2 << 20;
+/// What all other channels of an instance hold each way together, so that memory stays bounded.
+const OTHER_RINGS_BYTES: usize = 2 << 20;
 
 pub struct Listeners {
     tcp: Listener,
@@ -43,7 +43,7 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    /// `control` is this end of the control link: an address that is known to lead somewhere.
+    /// `control` is this end of the control connection: an address that is known to lead somewhere.
     pub fn bind(config: &Config, control: Option<SocketAddr>) -> Result<Self> {
         let (interface, addresses) = interfaces(config, control.map(|c| c.ip().to_canonical()))?;
         let bind = || {
@@ -101,7 +101,7 @@ enum Slot {
     Dialling,
     /// The peer's connection has won, and is being set up.
     Accepting,
-    Settled(Result<Option<Box<Link>>>),
+    Settled(Result<Option<Box<Channel>>>),
     Taken,
 }
 
@@ -152,7 +152,7 @@ impl Mesh {
         matches!(lock(&self.slots).get(&(lane, peer)), Some(Slot::Settled(_)))
     }
 
-    pub fn take(&self, lane: u64, peer: usize) -> Option<Result<Option<Box<Link>>>> {
+    pub fn take(&self, lane: u64, peer: usize) -> Option<Result<Option<Box<Channel>>>> {
         let mut slots = lock(&self.slots);
         let slot = slots.get_mut(&(lane, peer))?;
         match std::mem::replace(slot, Slot::Taken) {
@@ -176,7 +176,7 @@ impl Mesh {
                 () = sleep_while_running(patience) => Err(io::ErrorKind::TimedOut.into()),
             };
             let outcome = match outcome {
-                Ok(link) => Ok(Some(link)),
+                Ok(channel) => Ok(Some(channel)),
                 Err(error) if is_crossed(&error) => {
                     // The peer's connection settles the slot, unless the peer dies first.
                     sleep_while_running(patience).await;
@@ -189,7 +189,7 @@ impl Mesh {
         });
     }
 
-    async fn connect(&self, lane: u64, peer: usize) -> io::Result<Box<Link>> {
+    async fn connect(&self, lane: u64, peer: usize) -> io::Result<Box<Channel>> {
         let is_local = self.peers[peer].host == self.peers[self.index()].host;
         if is_local && self.config.transport != Transport::Tcp {
             match self.connect_by_memory(lane, peer).await {
@@ -216,11 +216,11 @@ impl Mesh {
             .collect();
         let socket = self.greet(&addresses, lane, peer).await?;
         await_answer(&socket).await?;
-        Ok(self.tcp_link(socket, peer))
+        Ok(self.tcp_channel(socket, peer))
     }
 
-    async fn connect_by_memory(&self, lane: u64, peer: usize) -> io::Result<Box<Link>> {
-        let bytes = ShmLink::memory_bytes(self.ring_bytes(peer));
+    async fn connect_by_memory(&self, lane: u64, peer: usize) -> io::Result<Box<Channel>> {
+        let bytes = ShmChannel::memory_bytes(self.ring_bytes(peer));
         let (memory, file) = Mapping::create(bytes).map_err(|cause| {
             io::Error::other(format!(
                 "no shared memory ({cause}): use transport auto or tcp"
@@ -231,8 +231,8 @@ impl Mesh {
         socket.send_file(file.as_fd()).await?;
         drop(file);
         await_answer(&socket).await?;
-        let link = ShmLink::new(memory, socket.into_descriptor(), true)?;
-        Ok(Box::new(Link::Shm(link)))
+        let channel = ShmChannel::new(memory, socket.into_descriptor(), true)?;
+        Ok(Box::new(Channel::Shm(channel)))
     }
 
     async fn greet(&self, addresses: &[Address], lane: u64, peer: usize) -> io::Result<Socket> {
@@ -254,17 +254,17 @@ impl Mesh {
         if !self.claim(lane, from) {
             return socket.send(&Answer::Crossed).await;
         }
-        let link = socket
+        let channel = socket
             .send(&Answer::Accepted)
             .await
             .and_then(|()| match memory {
-                None => Ok(self.tcp_link(socket, from)),
+                None => Ok(self.tcp_channel(socket, from)),
                 Some(memory) => {
-                    let link = ShmLink::new(memory, socket.into_descriptor(), false)?;
-                    Ok(Box::new(Link::Shm(link)))
+                    let channel = ShmChannel::new(memory, socket.into_descriptor(), false)?;
+                    Ok(Box::new(Channel::Shm(channel)))
                 }
             });
-        self.settle(lane, from, Ok(link.ok()), |_| true);
+        self.settle(lane, from, Ok(channel.ok()), |_| true);
         Ok(())
     }
 
@@ -286,7 +286,7 @@ impl Mesh {
         &self,
         lane: u64,
         peer: usize,
-        outcome: Result<Option<Box<Link>>>,
+        outcome: Result<Option<Box<Channel>>>,
         applies: fn(&Slot) -> bool,
     ) {
         if let Some(slot) = lock(&self.slots)
@@ -298,7 +298,7 @@ impl Mesh {
         self.status.update(|_| ());
     }
 
-    fn tcp_link(&self, socket: Socket, peer: usize) -> Box<Link> {
+    fn tcp_channel(&self, socket: Socket, peer: usize) -> Box<Channel> {
         let is_local = self.peers[peer].host == self.peers[self.index()].host;
         if is_local && self.config.transport != Transport::Tcp {
             self.has_fallen_back.store(true, Ordering::Relaxed);
@@ -308,7 +308,7 @@ impl Mesh {
             // In a job of several hosts, the listener could not know.
             socket.expect_no_congestion();
         }
-        Box::new(Link::Tcp(TcpLink::new(socket)))
+        Box::new(Channel::Tcp(TcpChannel::new(socket)))
     }
 
     fn ring_bytes(&self, peer: usize) -> usize {
@@ -318,7 +318,7 @@ impl Mesh {
         }
         let host = self.peers[peer].host;
         let neighbours = self.peers.iter().filter(|peer| peer.host == host).count();
-        (SHARED_RING_BYTES / neighbours.next_power_of_two()).clamp(4 << 10, RING_BYTES)
+        (OTHER_RINGS_BYTES / neighbours.next_power_of_two()).clamp(4 << 10, RING_BYTES)
     }
 
     /// Each instance listens with its own key, so a dial cannot end at the wrong one.

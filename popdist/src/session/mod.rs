@@ -1,6 +1,6 @@
 //! An instance's membership of its job.
 //!
-//! One background thread keeps the control link, sends heartbeats and makes links to peers. It
+//! One background thread keeps the control connection, sends heartbeats and makes channels to peers. It
 //! never touches a payload, so it answers even while the program computes.
 
 mod control;
@@ -20,9 +20,9 @@ pub use self::status::{Status, TICK};
 use self::{control::Command, mesh::Mesh};
 use crate::{
     Config, Error, Failure, FailureKind, Result,
-    link::Link,
     net::fork::Origin,
     protocol::message::{Peer, ToCoordinator},
+    transport::Channel,
 };
 
 /// How long an instance waits to hear whether another failure came before its own.
@@ -50,7 +50,7 @@ impl Session {
             commands,
         };
         if session.config.topology.num_instances() == 1 && !session.config.launched {
-            session.status.update(|news| news.has_coordinator = false);
+            session.status.update(|state| state.has_coordinator = false);
             return Ok(session);
         }
         let (joined, outcome) = blocking::channel();
@@ -83,13 +83,13 @@ impl Session {
     /// Like `check`, once all that the coordinator has said so far has arrived.
     pub fn confirm(&self) -> Result<()> {
         self.check()?;
-        let token = self.status.update(|news| {
-            news.pings += 1;
-            news.pings
+        let token = self.status.update(|state| {
+            state.pings += 1;
+            state.pings
         });
         self.tell(ToCoordinator::Ping(token));
-        let answered = self.status.wait_for(self.config.timeout, |news| {
-            news.pongs >= token || news.failure.is_some() || !news.has_coordinator
+        let answered = self.status.wait_for(self.config.timeout, |state| {
+            state.pongs >= token || state.failure.is_some() || !state.has_coordinator
         });
         if !answered {
             let message = format!("instance {} is cut off from its job", self.index());
@@ -110,13 +110,13 @@ impl Session {
             return (failure, false);
         }
         self.tell(ToCoordinator::Fail(failure.clone()));
-        self.status.wait_for(VERDICT_TIMEOUT, |news| {
-            news.failure.is_some() || !news.has_coordinator
+        self.status.wait_for(VERDICT_TIMEOUT, |state| {
+            state.failure.is_some() || !state.has_coordinator
         });
-        // If the coordinator's own instance died, a closed link is most likely a knock-on effect.
+        // If the coordinator's own instance died, a closed channel is most likely a knock-on effect.
         let orphaned = self
             .status
-            .update(|news| !news.has_coordinator && news.lost.contains(&0));
+            .update(|state| !state.has_coordinator && state.lost.contains(&0));
         let failure = match failure.kind {
             FailureKind::Died if orphaned && failure.instance != 0 => {
                 Failure::new(FailureKind::Died, 0, "instance 0 died")
@@ -124,7 +124,10 @@ impl Session {
             _ => failure,
         };
         let first = self.status.fail(failure);
-        (first, self.status.update(|news| news.is_failure_shared))
+        (
+            first,
+            self.status.update(|state| state.is_failure_announced),
+        )
     }
 
     /// Abandons a call because of a local `error`. Its peers cannot finish it, so the job fails.
@@ -148,30 +151,30 @@ impl Session {
         }
     }
 
-    /// Starts making the link to `peer` in `lane`, unless it exists or is being made.
-    pub fn request_link(&self, lane: u64, peer: usize) {
+    /// Starts making the channel to `peer` in `lane`, unless it exists or is being made.
+    pub fn request_channel(&self, lane: u64, peer: usize) {
         self.commands.send(Command::Dial { lane, peer }).ok();
     }
 
-    /// Waits for a requested link. `Ok(None)` means that the peer is gone.
-    pub fn take_link(&self, lane: u64, peer: usize) -> Result<Option<Box<Link>>> {
+    /// Waits for a requested channel. `Ok(None)` means that the peer is gone.
+    pub fn take_channel(&self, lane: u64, peer: usize) -> Result<Option<Box<Channel>>> {
         let mesh = self.mesh.as_ref().expect("a job with peers has a mesh");
         loop {
-            self.status.wait_for(TICK, |news| {
-                news.failure.is_some() || mesh.is_settled(lane, peer)
+            self.status.wait_for(TICK, |state| {
+                state.failure.is_some() || mesh.is_settled(lane, peer)
             });
             self.check()?;
             if let Some(outcome) = mesh.take(lane, peer) {
                 return outcome;
             }
-            if self.status.update(|news| news.lost.contains(&peer)) {
+            if self.status.update(|state| state.lost.contains(&peer)) {
                 return Ok(None);
             }
             self.status.poll_interrupt()?;
         }
     }
 
-    /// Whether a link had to use TCP for want of shared memory.
+    /// Whether a channel had to use TCP for want of shared memory.
     pub fn has_fallen_back(&self) -> bool {
         self.mesh
             .as_ref()

@@ -17,11 +17,11 @@ use crate::{Error, Failure, Result, mutex::lock};
 /// that was stopped and continued does not time out.
 pub const TICK: Duration = Duration::from_millis(100);
 
-pub struct News {
+pub struct JobState {
     /// The first failure. It is final.
     pub failure: Option<Failure>,
     /// Whether `failure` came from the coordinator.
-    pub is_failure_shared: bool,
+    pub is_failure_announced: bool,
     pub has_coordinator: bool,
     /// Instances that vanished without a goodbye.
     pub lost: Vec<usize>,
@@ -30,7 +30,7 @@ pub struct News {
 }
 
 pub struct Status {
-    news: Mutex<News>,
+    state: Mutex<JobState>,
     changed: Condvar,
     has_failed: AtomicBool,
     /// Readable from the failure on, to wake threads that sleep in `poll`.
@@ -40,9 +40,9 @@ pub struct Status {
 
 impl Status {
     pub fn new(interrupt: Option<fn() -> bool>) -> Result<Self> {
-        let news = News {
+        let state = JobState {
             failure: None,
-            is_failure_shared: false,
+            is_failure_announced: false,
             has_coordinator: true,
             lost: Vec::new(),
             pings: 0,
@@ -50,7 +50,7 @@ impl Status {
         };
         let alarm = eventfd(0, EventfdFlags::CLOEXEC);
         Ok(Self {
-            news: Mutex::new(news),
+            state: Mutex::new(state),
             changed: Condvar::new(),
             has_failed: AtomicBool::new(false),
             alarm: alarm.map_err(|cause| Error::io("make an eventfd", cause))?,
@@ -66,7 +66,7 @@ impl Status {
         if !self.has_failed.load(Ordering::Acquire) {
             return Ok(());
         }
-        let failure = lock(&self.news).failure.clone();
+        let failure = lock(&self.state).failure.clone();
         failure.map_or(Ok(()), |failure| Err(Error::Failed(failure)))
     }
 
@@ -78,8 +78,8 @@ impl Status {
     }
 
     /// Also wakes those who wait, to look again.
-    pub fn update<T>(&self, change: impl FnOnce(&mut News) -> T) -> T {
-        let result = change(&mut lock(&self.news));
+    pub fn update<T>(&self, change: impl FnOnce(&mut JobState) -> T) -> T {
+        let result = change(&mut lock(&self.state));
         self.changed.notify_all();
         result
     }
@@ -94,22 +94,22 @@ impl Status {
         self.record(failure, true);
     }
 
-    fn record(&self, failure: Failure, is_shared: bool) -> Failure {
-        self.update(|news| {
-            news.is_failure_shared |= is_shared;
+    fn record(&self, failure: Failure, is_announced: bool) -> Failure {
+        self.update(|state| {
+            state.is_failure_announced |= is_announced;
             self.has_failed.store(true, Ordering::Release);
             rustix::io::write(&self.alarm, &1u64.to_ne_bytes()).ok();
-            news.failure.get_or_insert(failure).clone()
+            state.failure.get_or_insert(failure).clone()
         })
     }
 
     /// Returns whether `is_met` came true in time.
-    pub fn wait_for(&self, timeout: Duration, is_met: impl Fn(&News) -> bool) -> bool {
+    pub fn wait_for(&self, timeout: Duration, is_met: impl Fn(&JobState) -> bool) -> bool {
         (0..timeout.as_millis().div_ceil(TICK.as_millis())).any(|_| {
-            let unmet = |news: &mut News| !is_met(news);
+            let unmet = |state: &mut JobState| !is_met(state);
             let outcome = self
                 .changed
-                .wait_timeout_while(lock(&self.news), TICK, unmet);
+                .wait_timeout_while(lock(&self.state), TICK, unmet);
             !outcome
                 .unwrap_or_else(PoisonError::into_inner)
                 .1

@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use crate::{Error, Result, Topology};
 
-/// This instance's share when every sample must count exactly once.
+/// This instance's samples when every sample must count exactly once.
 ///
-/// Shares are contiguous, in instance order, and in proportion to the replicas held. With fewer
+/// Shards are contiguous, in instance order, and in proportion to the replicas held. With fewer
 /// samples than replicas, some are empty.
 ///
 /// ```

@@ -1,4 +1,4 @@
-//! A link over a TCP connection.
+//! A channel over a TCP connection.
 //!
 //! The kernel often puts the start of a message at the start of a page. AMD's CPUs copy fifteen
 //! times slower to a place less than 32 bytes further into a page than the source, and that is
@@ -20,13 +20,13 @@ const READ_AHEAD_BYTES: usize = 8 << 10;
 const BUFFER_BYTES_MAX: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 
-pub struct TcpLink {
+pub struct TcpChannel {
     socket: Descriptor,
     buffer: Vec<u8>,
     unread: Range<usize>,
 }
 
-impl TcpLink {
+impl TcpChannel {
     pub fn new(socket: Descriptor) -> Self {
         Self {
             socket,
@@ -67,7 +67,7 @@ impl TcpLink {
         self.unread.start += bytes;
     }
 
-    /// `origin` is as in [`crate::schedule::Wire::read_directly`].
+    /// `origin` is as in [`crate::algorithms::Wire::read_directly`].
     pub fn should_bypass_buffer(&self, bytes: usize, origin: usize) -> bool {
         self.unread.is_empty() && bytes >= READ_AHEAD_BYTES && !is_slow_place(origin)
     }

@@ -5,7 +5,7 @@
 //! its instance, the slice comes home for one more hop, to take in the members before s. The
 //! total then travels on, so that a piece is added and passed on while it is still in the cache.
 //! A *wave* is a few pieces of every slice, planned hop by hop, which is the order of the bytes
-//! on each link.
+//! on each channel.
 
 use std::ops::Range;
 
@@ -27,7 +27,7 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub const SHARED: Self = Self { start: 0, pitch: 0 };
+    pub const SINGLE: Self = Self { start: 0, pitch: 0 };
 
     pub fn span(self, row: usize, bytes: Range<usize>) -> Span {
         let offset = self.start + row * self.pitch;
@@ -199,10 +199,10 @@ pub fn circulate(
     let waves = longest.div_ceil(team.tuning.wave_bytes);
     for wave in 0..waves {
         for hop in 0..team.size() {
-            let share = part(&block(team.behind(hop)), wave, waves);
-            let pieces = share.len().div_ceil(team.tuning.piece_bytes);
+            let in_wave = part(&block(team.behind(hop)), wave, waves);
+            let pieces = in_wave.len().div_ceil(team.tuning.piece_bytes);
             for index in 0..pieces {
-                let piece = Region::Output.span(part(&share, index, pieces));
+                let piece = Region::Output.span(part(&in_wave, index, pieces));
                 if hop == 0 {
                     planner.send_at_once(next, piece);
                     continue;

@@ -1,7 +1,7 @@
 //! One instance's part in a collective, as two queues.
 //!
 //! *Sends* leave in order and *steps* (receives and local work) happen in order, but the queues
-//! advance independently, so that a full link never stops the draining of another. An entry can
+//! advance independently, so that a full channel never stops the draining of another. An entry can
 //! wait for a prefix of the other queue. All offsets are in bytes.
 
 use std::ops::Range;
@@ -53,7 +53,7 @@ impl Span {
 #[derive(Clone, Copy, Debug)]
 pub struct Send {
     pub peer: usize,
-    /// The call's header goes ahead of the first bytes on each link.
+    /// The call's header goes ahead of the first bytes on each channel.
     pub header: bool,
     pub source: Span,
     pub after_steps: usize,

@@ -96,7 +96,7 @@ impl Team {
 /// Part `index` of `whole` cut into `parts`. This rule defines the slices of a reduction.
 pub fn part(whole: &Range<usize>, index: usize, parts: usize) -> Range<usize> {
     // Equal to `index * len / parts`, without the overflow.
-    let (share, rest) = (whole.len() / parts, whole.len() % parts);
-    let boundary = |index: usize| whole.start + index * share + index * rest / parts;
+    let (quotient, rest) = (whole.len() / parts, whole.len() % parts);
+    let boundary = |index: usize| whole.start + index * quotient + index * rest / parts;
     boundary(index)..boundary(index + 1)
 }

@@ -33,7 +33,7 @@ enum Outgoing {
 
 type Outbox = mpsc::UnboundedSender<Outgoing>;
 
-pub struct Hub {
+pub struct Server {
     inner: Mutex<Inner>,
     events: mpsc::UnboundedSender<Event>,
     /// Without a launcher, the coordinator itself speaks to the user.
@@ -45,7 +45,7 @@ struct Inner {
     outboxes: Vec<Option<Outbox>>,
 }
 
-impl Hub {
+impl Server {
     pub fn new(config: &Config, events: mpsc::UnboundedSender<Event>) -> Result<Self> {
         let salt = random_bytes().map_err(|cause| Error::io("draw a salt", cause))?;
         let inner = Inner {
@@ -103,7 +103,7 @@ impl Hub {
                 }
             }
         };
-        // Only reading decides when the link has ended, so that last words are always heard.
+        // Only reading decides when the connection has ended, so that last words are always heard.
         let write = async {
             while let Some(outgoing) = queue.recv().await {
                 if let Outgoing::Frame(frame) = outgoing {

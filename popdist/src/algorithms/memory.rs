@@ -23,7 +23,7 @@ impl Memory<'_> {
 
     pub(super) fn write(&mut self, span: Span) -> &mut [u8] {
         match span.region {
-            Region::Input => unreachable!("no schedule writes to the input"),
+            Region::Input => unreachable!("no algorithm writes to the input"),
             Region::Output => &mut self.output[span.range()],
             Region::Scratch => &mut self.scratch[span.range()],
         }
@@ -90,7 +90,7 @@ impl Memory<'_> {
                 let [source, target] = disjoint.expect("rows do not overlap");
                 (source, target)
             }
-            regions => unreachable!("no schedule copies between {regions:?}"),
+            regions => unreachable!("no algorithm copies between {regions:?}"),
         }
     }
 }

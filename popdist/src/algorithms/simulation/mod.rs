@@ -1,4 +1,4 @@
-//! The real schedules and executor under a seeded network, with a death at any point.
+//! The real algorithms and executor under a seeded network, with a death at any point.
 //!
 //! `POPDIST_SEEDS=100000 cargo test -p popdist simulation` runs more seeds than CI does.
 

@@ -1,4 +1,4 @@
-//! Carries out a plan over links that never block.
+//! Carries out a plan over channels that never block.
 
 use std::io::IoSlice;
 
@@ -197,7 +197,7 @@ impl<'a> Executor<'a> {
 
     /// How far `receive` may get for now, its header included.
     ///
-    /// Two peers that trail their own sends cannot both be stuck, however little a link holds:
+    /// Two peers that trail their own sends cannot both be stuck, however little a channel holds:
     /// the one that has sent more can always drain the other.
     fn receivable(&self, receive: &Receive) -> usize {
         let free = match receive.trails {
@@ -215,7 +215,7 @@ impl<'a> Executor<'a> {
     fn receive_header(&mut self, receive: Receive, wire: &mut impl Wire) -> Result<usize, Fault> {
         let peer = receive.peer;
         let missing = &mut self.partial[self.received..];
-        // Bytes that will be combined pass through the link's buffer anyway.
+        // Bytes that will be combined pass through the channel's buffer anyway.
         let following = receive.combine.map_or(0, |_| receive.target.len);
         let wanted = missing.len() + following;
         let count = copy_out(wire, peer, missing, wanted)?;

@@ -1,6 +1,6 @@
 //! Which bytes go where and when. Pure: the same code runs on sockets and in the simulation.
 //!
-//! Every schedule makes each instance's finish depend on a chain of checked headers from every
+//! Every algorithm makes each instance's finish depend on a chain of checked headers from every
 //! other instance. So if one made another call, none of them returns a result.
 
 mod doubling;
@@ -104,7 +104,7 @@ pub fn plan(
     element_bytes: usize,
     collective: Collective,
 ) -> Result<()> {
-    let mut schedule = Schedule {
+    let mut algorithms = Algorithms {
         planner,
         team,
         element_bytes,
@@ -112,19 +112,19 @@ pub fn plan(
     let other = || team.peer(team.ahead(1));
     match collective {
         Collective::Barrier => agree(planner, team),
-        Collective::AllReduce { rows, elements } => return schedule.all_reduce(rows, elements),
-        Collective::ReduceScatter { elements } => return schedule.reduce_scatter(elements),
+        Collective::AllReduce { rows, elements } => return algorithms.all_reduce(rows, elements),
+        Collective::ReduceScatter { elements } => return algorithms.reduce_scatter(elements),
         Collective::ReduceScatterSegments { rows, segments } => {
-            return schedule.ring(rows, segments, true, Reach::Stay);
+            return algorithms.ring(rows, segments, true, Reach::Stay);
         }
         Collective::AllGatherSegments { segments } => {
-            return schedule.ring(Rows::SHARED, segments, false, Reach::Everyone);
+            return algorithms.ring(Rows::SINGLE, segments, false, Reach::Everyone);
         }
-        Collective::AllGather(blocks) => return schedule.all_gather(|p| blocks.boundary(p)),
-        Collective::Broadcast { root, bytes } => return schedule.all_gather(only(root, bytes)),
-        Collective::Gather { root, blocks } => schedule.gather(root, blocks),
-        Collective::Scatter { root, bytes } => schedule.scatter(root, bytes),
-        Collective::AllToAll { bytes } => schedule.all_to_all(bytes),
+        Collective::AllGather(blocks) => return algorithms.all_gather(|p| blocks.boundary(p)),
+        Collective::Broadcast { root, bytes } => return algorithms.all_gather(only(root, bytes)),
+        Collective::Gather { root, blocks } => algorithms.gather(root, blocks),
+        Collective::Scatter { root, bytes } => algorithms.scatter(root, bytes),
+        Collective::AllToAll { bytes } => algorithms.all_to_all(bytes),
         Collective::Send { bytes } => planner.send(other(), Region::Input.span(0..bytes)),
         Collective::Receive { bytes } => {
             planner.receive(other(), Region::Output.span(0..bytes), None);
@@ -138,13 +138,13 @@ fn only(root: usize, bytes: usize) -> impl Fn(usize) -> usize {
     move |position| if position > root { bytes } else { 0 }
 }
 
-struct Schedule<'a, 'b> {
+struct Algorithms<'a, 'b> {
     planner: &'a mut Planner<'b>,
     team: &'a Team,
     element_bytes: usize,
 }
 
-impl Schedule<'_, '_> {
+impl Algorithms<'_, '_> {
     /// Whether `blocks` blocks of `bytes` each should be gathered everywhere in log N hops.
     fn is_small(&self, bytes: usize, blocks: usize) -> bool {
         bytes <= self.team.tuning.small_bytes && bytes * blocks <= SCRATCH_BYTES_MAX
@@ -170,10 +170,10 @@ impl Schedule<'_, '_> {
 
     fn reduce_scatter(&mut self, elements: usize) -> Result<()> {
         if self.is_small(elements * self.element_bytes, self.team.members()) {
-            return self.all_reduce(Rows::SHARED, elements);
+            return self.all_reduce(Rows::SINGLE, elements);
         }
         let whole = 0..elements;
-        self.ring(Rows::SHARED, &[whole], true, Reach::NextInstance)
+        self.ring(Rows::SINGLE, &[whole], true, Reach::NextInstance)
     }
 
     /// Two members: one message each way, and no copy beside it.

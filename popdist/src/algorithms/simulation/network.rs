@@ -5,7 +5,7 @@ use std::{
     io::IoSlice,
 };
 
-use crate::schedule::{Fault, Wire};
+use crate::algorithms::{Fault, Wire};
 
 pub struct Random(pub u64);
 

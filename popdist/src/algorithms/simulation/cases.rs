@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::network::Random;
 use crate::{
     Topology,
+    algorithms::{self, Blocks, Collective, Plan, Rows, Team, Tuning, Workspace},
     element::DataType,
     protocol::call::{Call, Kind},
-    schedule::{self, Blocks, Collective, Plan, Rows, Team, Tuning, Workspace},
 };
 
 const SIZE: usize = size_of::<f32>();
@@ -171,7 +171,7 @@ impl Case {
         };
         let mut workspace = Workspace::new(self.instances);
         let mut planner = workspace.planner(&mut keep);
-        schedule::plan(&mut planner, team, SIZE, collective).unwrap();
+        algorithms::plan(&mut planner, team, SIZE, collective).unwrap();
         planner.finish().unwrap();
         Part {
             call: Call::new(self.kind, DataType::F32, elements),

@@ -1,4 +1,4 @@
-//! A link through shared memory.
+//! A channel through shared memory.
 //!
 //! Each direction has a ring of one-line *cells* and a ring of *bulk* bytes. A packet is one cell,
 //! which holds its number, its lengths and its first few bytes, plus a stretch of bulk. So a tiny
@@ -16,7 +16,7 @@ use rustix::{
     net::{self, SendFlags},
 };
 
-use super::{Closed, Mapping, courier::Courier};
+use super::{Closed, Mapping, packet_writer::PacketWriter};
 use crate::net::Descriptor;
 
 const LINE: usize = 64;
@@ -26,7 +26,7 @@ const CELLS: usize = 60;
 // One direction's layout. The first two words have two lines each, as CPUs fetch lines in pairs.
 /// Written by the reader: the packets it has finished, and the bulk bytes they covered.
 const RELEASED_AT: usize = 0;
-/// Written by the reader: whether it needs the doorbell, for either direction.
+/// Written by the reader: whether it needs waking, for either direction.
 const SLEEPING_AT: usize = 2 * LINE;
 const CELLS_AT: usize = 4 * LINE;
 const BULK_AT: usize = CELLS_AT + CELLS * LINE;
@@ -66,16 +66,16 @@ impl Position {
     }
 }
 
-pub struct ShmLink {
+pub struct ShmChannel {
     memory: Mapping,
-    doorbell: Descriptor,
+    wake_socket: Descriptor,
     is_closed: bool,
     /// The bulk bytes of one direction: a power of two.
     capacity: usize,
     /// Where the two directions start in `memory`.
     outbound: usize,
     inbound: usize,
-    courier: Courier,
+    writer: PacketWriter,
     written: Position,
     /// The reader's packed position when we last looked, since looking costs a cache miss.
     released: u64,
@@ -85,13 +85,13 @@ pub struct ShmLink {
     unread: [Range<usize>; 2],
 }
 
-impl ShmLink {
-    /// The memory for a link that holds `capacity` bytes each way.
+impl ShmChannel {
+    /// The memory for a channel that holds `capacity` bytes each way.
     pub fn memory_bytes(capacity: usize) -> usize {
         2 * (BULK_AT + capacity.next_power_of_two())
     }
 
-    pub fn new(memory: Mapping, doorbell: Descriptor, is_dialler: bool) -> io::Result<Self> {
+    pub fn new(memory: Mapping, wake_socket: Descriptor, is_dialler: bool) -> io::Result<Self> {
         let half = memory.len() / 2;
         let capacity = half.saturating_sub(BULK_AT);
         if !capacity.is_power_of_two() || capacity < LINE {
@@ -100,12 +100,12 @@ impl ShmLink {
         let (outbound, inbound) = if is_dialler { (0, half) } else { (half, 0) };
         Ok(Self {
             memory,
-            doorbell,
+            wake_socket,
             is_closed: false,
             capacity,
             outbound,
             inbound,
-            courier: Courier::new(),
+            writer: PacketWriter::new(),
             written: Position::default(),
             released: 0,
             read: Position::default(),
@@ -113,8 +113,8 @@ impl ShmLink {
         })
     }
 
-    pub fn doorbell(&self) -> &Descriptor {
-        &self.doorbell
+    pub fn wake_socket(&self) -> &Descriptor {
+        &self.wake_socket
     }
 
     /// Writes one packet.
@@ -138,7 +138,7 @@ impl ShmLink {
                 let taken = &part[..part.len().min(room - bulk_len)];
                 // SAFETY: `bulk_room` found that the reader has released these bytes.
                 let target = unsafe { self.memory.bytes_mut(bulk_at + bulk_len, taken.len()) };
-                self.courier.write(target, taken, wanted);
+                self.writer.write(target, taken, wanted);
                 bulk_len += taken.len();
             }
         }
@@ -170,15 +170,15 @@ impl ShmLink {
         }
     }
 
-    /// After announcing sleep, try the link once more before sleeping.
+    /// After announcing sleep, try the channel once more before sleeping.
     pub fn set_sleeping(&mut self, sleeping: bool) {
         let flag = self.memory.word(self.inbound + SLEEPING_AT);
         flag.store(sleeping.into(), Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
-    pub fn answer_doorbell(&mut self) {
-        match rustix::io::read(&self.doorbell, &mut [0; 64]) {
+    pub fn drain_wakeups(&mut self) {
+        match rustix::io::read(&self.wake_socket, &mut [0; 64]) {
             Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(0) | Err(_) => self.is_closed = true,
         }
@@ -189,7 +189,7 @@ impl ShmLink {
         fence(Ordering::SeqCst);
         let flag = self.memory.word(self.outbound + SLEEPING_AT);
         if flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0 {
-            net::send(&self.doorbell, &[0], SendFlags::NOSIGNAL).ok();
+            net::send(&self.wake_socket, &[0], SendFlags::NOSIGNAL).ok();
         }
     }
 

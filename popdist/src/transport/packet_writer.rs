@@ -18,13 +18,13 @@ const LEAST_GAIN: f32 = 1.4;
 /// A cost falls at once but rises slowly, since an interrupt can make any packet slow.
 const MOST_RISE: f32 = 1.125;
 
-pub struct Courier {
+pub struct PacketWriter {
     packets: u32,
     /// The recent seconds for a byte: through the cache, and past it.
     costs: [f32; 2],
 }
 
-impl Courier {
+impl PacketWriter {
     pub fn new() -> Self {
         Self {
             packets: 0,
@@ -67,10 +67,10 @@ mod tests {
     use super::*;
 
     /// How many of `packets` are streamed, if copying costs this and streaming 1.
-    fn streamed(courier: &mut Courier, packets: u32, copying: f32) -> u32 {
+    fn streamed(writer: &mut PacketWriter, packets: u32, copying: f32) -> u32 {
         let send = |_| {
-            let streams = courier.streams_next();
-            courier.note(streams, if streams { 1.0 } else { copying });
+            let streams = writer.streams_next();
+            writer.note(streams, if streams { 1.0 } else { copying });
             u32::from(streams)
         };
         (0..packets).map(send).sum()
@@ -78,18 +78,18 @@ mod tests {
 
     #[test]
     fn it_follows_a_reader_that_moves_away_and_back() {
-        let mut courier = Courier::new();
+        let mut writer = PacketWriter::new();
         for (copying, expected) in [(0.6, 1), (2.5, PROBE_EVERY - 1), (1.1, 1)] {
-            streamed(&mut courier, PROBE_EVERY, copying);
-            assert_eq!(streamed(&mut courier, PROBE_EVERY, copying), expected);
+            streamed(&mut writer, PROBE_EVERY, copying);
+            assert_eq!(streamed(&mut writer, PROBE_EVERY, copying), expected);
         }
     }
 
     #[test]
     fn one_interrupted_packet_changes_nothing() {
-        let mut courier = Courier::new();
-        streamed(&mut courier, PROBE_EVERY, 1.0);
-        streamed(&mut courier, 1, 1000.0);
-        assert_eq!(streamed(&mut courier, PROBE_EVERY, 1.0), 1);
+        let mut writer = PacketWriter::new();
+        streamed(&mut writer, PROBE_EVERY, 1.0);
+        streamed(&mut writer, 1, 1000.0);
+        assert_eq!(streamed(&mut writer, PROBE_EVERY, 1.0), 1);
     }
 }
