@@ -102,7 +102,7 @@ impl Layout {
     }
 }
 
-/// Shares `instances` as evenly as the hosts' slots allow, the first hosts taking any extra.
+/// Spreads `instances` as evenly as the hosts' slots allow, the first hosts taking any extra.
 /// `None` when the slots are too few.
 pub(crate) fn spread(instances: u32, slots: &[Option<u32>]) -> Option<Vec<u32>> {
     let mut per_host = vec![0; slots.len()];

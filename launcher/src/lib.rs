@@ -15,11 +15,10 @@
 
 mod agent;
 mod config;
+mod connections;
 mod error;
-mod fleet;
 mod hosts;
 mod layout;
-mod link;
 mod nodes;
 mod options;
 mod output;

@@ -17,7 +17,7 @@ const STAGGER: Duration = Duration::from_millis(100);
 
 /// A port of the launcher's that answers with `token`, to try its addresses on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Beacon {
+pub(crate) struct ProbeTarget {
     pub addresses: Vec<IpAddr>,
     pub port: u16,
     pub token: String,
@@ -32,7 +32,7 @@ pub(crate) struct Route {
 }
 
 /// Answers every connection with `token` for as long as the launcher runs.
-pub(crate) async fn light_beacon(token: &str, subnet: Option<Subnet>) -> io::Result<Beacon> {
+pub(crate) async fn answer_probes(token: &str, subnet: Option<Subnet>) -> io::Result<ProbeTarget> {
     let listener = listen_everywhere(0).await?;
     let mut addresses: Vec<_> = interfaces()
         .map(|(_, address)| address)
@@ -51,7 +51,7 @@ pub(crate) async fn light_beacon(token: &str, subnet: Option<Subnet>) -> io::Res
             }
         }
     });
-    Ok(Beacon {
+    Ok(ProbeTarget {
         addresses,
         port,
         token: token.into(),
@@ -62,15 +62,15 @@ pub(crate) async fn light_beacon(token: &str, subnet: Option<Subnet>) -> io::Res
 /// Finds the way to the launcher by trying it. Names are no help: a host's own often resolves
 /// to 127.0.1.1. `None` when both are on one network stack.
 pub(crate) async fn find_route(
-    beacon: &Beacon,
+    probe_target: &ProbeTarget,
     timeout: Duration,
 ) -> Result<Option<Route>, String> {
-    if beacon.network_id.is_some() && beacon.network_id == network_id() {
+    if probe_target.network_id.is_some() && probe_target.network_id == network_id() {
         return Ok(None);
     }
     // An address that both hosts have, such as that of a container bridge, leads nowhere.
     let own: Vec<_> = interfaces().map(|(_, address)| address).collect();
-    let mut addresses: Vec<_> = beacon
+    let mut addresses: Vec<_> = probe_target
         .addresses
         .iter()
         .copied()
@@ -83,7 +83,12 @@ pub(crate) async fn find_route(
 
     let mut probes = JoinSet::new();
     for (turn, &address) in (0..).zip(&addresses) {
-        let probe = probe(address, beacon.port, beacon.token.clone(), STAGGER * turn);
+        let probe = probe(
+            address,
+            probe_target.port,
+            probe_target.token.clone(),
+            STAGGER * turn,
+        );
         probes.spawn(tokio::time::timeout(timeout, probe));
     }
     while let Some(result) = probes.join_next().await {
@@ -93,7 +98,7 @@ pub(crate) async fn find_route(
     }
     Err(format!(
         "it cannot connect back to the launcher on port {} of any of {:?}; check the firewall, or pick a network with --host-subnet",
-        beacon.port, beacon.addresses
+        probe_target.port, probe_target.addresses
     ))
 }
 

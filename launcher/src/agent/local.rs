@@ -20,7 +20,7 @@ impl LocalAgent {
     pub fn fork(name: &str) -> io::Result<Option<Self>> {
         let (socket, theirs) = UnixStream::pair()?;
         let child = spawn::fork(theirs.as_fd(), || {
-            // With the launcher's end open here, its death would not close the link.
+            // With the launcher's end open here, its death would not close the connection.
             let _ = nix::unistd::close(socket.as_raw_fd());
             crate::error::status_of(super::run(name, Place::Local).map(|()| 0))
         })?;

@@ -1,4 +1,4 @@
-//! The agent runs the instances of one host for the launcher. When its link closes or goes
+//! The agent runs the instances of one host for the launcher. When its connection closes or goes
 //! silent, for whatever reason, it ends every process below it.
 
 mod environment;
@@ -23,7 +23,7 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::mpsc;
 
 pub(crate) use self::local::LocalAgent;
-use self::pipes::Uplink;
+use self::pipes::LauncherOutbox;
 use self::run::Run;
 use crate::protocol::{self, FromAgent, Outbox, Ready, Setup, ToAgent};
 use crate::route;
@@ -54,9 +54,9 @@ const CAUGHT: [Signal; 7] = [
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
-    /// The link is a socket on standard output, and standard input is the user's.
+    /// The connection is a socket on standard output, and standard input is the user's.
     Local,
-    /// The link is standard input and output, as ssh provides them.
+    /// The connection is standard input and output, as ssh provides them.
     Remote,
 }
 
@@ -81,7 +81,7 @@ struct Host {
     scratch: PathBuf,
     /// The socket that takes locks to keep, in a job that may restart.
     lock_keeper: OnceCell<String>,
-    uplink: Rc<Uplink>,
+    to_launcher: Rc<LauncherOutbox>,
 }
 
 impl Host {
@@ -127,12 +127,12 @@ pub(crate) fn run(name: &str, place: Place) -> io::Result<()> {
     descendants::adopt_orphans()?;
     spawn::raise_file_limit();
     let scratch = scratch_folder(name);
-    let result = block_on(serve_link(&scratch, place));
+    let result = block_on(serve_launcher(&scratch, place));
     clean_up(&scratch);
     result
 }
 
-async fn serve_link(scratch: &Path, place: Place) -> io::Result<()> {
+async fn serve_launcher(scratch: &Path, place: Place) -> io::Result<()> {
     let signals = Signals::catch(&CAUGHT)?;
     let mut writer = Sender::from_owned_fd_unchecked(non_blocking(io::stdout().as_fd())?)?;
     let reader = Receiver::from_owned_fd_unchecked(match place {
@@ -155,7 +155,7 @@ async fn serve_link(scratch: &Path, place: Place) -> io::Result<()> {
         binary: std::env::current_exe()?,
         scratch: scratch.into(),
         lock_keeper: OnceCell::new(),
-        uplink: Rc::new(Uplink::new(outbox)),
+        to_launcher: Rc::new(LauncherOutbox::new(outbox)),
     };
     Agent {
         host,
@@ -197,8 +197,8 @@ async fn prepare(setup: &Setup) -> Result<(Ready, ports::Reservation), Refusal> 
         network::address_in(subnet).ok_or(format!("it has no address in --host-subnet {subnet}"))
     };
     let subnet_address = setup.subnet.map(address_in).transpose()?;
-    let route = match &setup.beacon {
-        Some(beacon) => route::find_route(beacon, setup.timeout / 2).await?,
+    let route = match &setup.probe_target {
+        Some(probe_target) => route::find_route(probe_target, setup.timeout / 2).await?,
         None => None,
     };
     let reservation = ports::reserve().map_err(|error| error.to_string())?;
@@ -240,21 +240,21 @@ impl Agent {
             }
             if self.run.as_mut().is_some_and(Run::wind_down) {
                 self.run = None;
-                self.host.uplink.send(FromAgent::Drained);
+                self.host.to_launcher.send(FromAgent::Drained);
             }
         }
     }
 
     fn tick_finds_launcher_gone(&mut self) -> bool {
         let timeout = self.host.setup.timeout;
-        self.host.uplink.send(FromAgent::Heartbeat);
+        self.host.to_launcher.send(FromAgent::Heartbeat);
         if self.paused {
             return false;
         }
         if let Some(run) = &mut self.run {
             run.report_stalls(timeout);
         }
-        // A local link cannot die without closing.
+        // A local connection cannot die without closing.
         self.host.place == Place::Remote && self.launcher.tick(timeout)
     }
 
@@ -262,7 +262,7 @@ impl Agent {
         self.launcher.reset();
         match (message, &mut self.run) {
             (ToAgent::Start(start), None) => self.run = Some(Run::start(&self.host, &start).await),
-            (ToAgent::Written(bytes), _) => self.host.uplink.acknowledge(bytes),
+            (ToAgent::Written(bytes), _) => self.host.to_launcher.acknowledge(bytes),
             (ToAgent::Pause, _) => self.set_paused(true),
             (ToAgent::Resume, _) => self.set_paused(false),
             (ToAgent::Stop { signal, grace }, Some(run)) => run.stop(signal, grace),

@@ -26,7 +26,7 @@ const MESSAGE_OVERHEAD_BYTES: usize = 128;
 
 /// The way to the launcher. Only output is ever held back, so a stalled reader of the
 /// launcher's output delays neither a failure nor a heartbeat.
-pub(super) struct Uplink {
+pub(super) struct LauncherOutbox {
     outbox: Outbox<FromAgent>,
     unwritten_bytes: Cell<usize>,
     written: tokio::sync::Notify,
@@ -36,7 +36,7 @@ pub(super) struct Uplink {
     buffer: RefCell<Vec<u8>>,
 }
 
-impl Uplink {
+impl LauncherOutbox {
     pub fn new(outbox: Outbox<FromAgent>) -> Self {
         Self {
             outbox,
@@ -81,14 +81,14 @@ impl Pipe {
         descriptor: OwnedFd,
         instance: u32,
         stream: Stream,
-        uplink: Rc<Uplink>,
+        to_launcher: Rc<LauncherOutbox>,
     ) -> io::Result<Self> {
         let receiver = Receiver::from_owned_fd(descriptor)?;
         let reader = Rc::new(Reader {
             receiver,
             instance,
             stream,
-            uplink,
+            to_launcher,
             lines: RefCell::default(),
             tail: RefCell::default(),
         });
@@ -124,7 +124,7 @@ struct Reader {
     receiver: Receiver,
     instance: u32,
     stream: Stream,
-    uplink: Rc<Uplink>,
+    to_launcher: Rc<LauncherOutbox>,
     lines: RefCell<Lines>,
     tail: RefCell<Tail>,
 }
@@ -146,7 +146,7 @@ impl Reader {
             }
             // Time spent waiting for room is not the writer's delay.
             let asked = Instant::now();
-            self.uplink.room().await;
+            self.to_launcher.room().await;
             show_partial_at = show_partial_at.map(|then| then + asked.elapsed());
             match self.receiver.try_io(|| self.read()) {
                 Ok(Progress::Sent) => show_partial_at = None,
@@ -166,7 +166,7 @@ impl Reader {
     }
 
     fn read(&self) -> io::Result<Progress> {
-        let mut buffer = self.uplink.buffer.borrow_mut();
+        let mut buffer = self.to_launcher.buffer.borrow_mut();
         let bytes = match nix::unistd::read(&self.receiver, &mut buffer)? {
             0 => return Ok(Progress::Ended),
             count => &buffer[..count],
@@ -186,7 +186,7 @@ impl Reader {
         if bytes.is_empty() {
             return Progress::Held;
         }
-        self.uplink.send(FromAgent::Output {
+        self.to_launcher.send(FromAgent::Output {
             instance: self.instance,
             stream: self.stream,
             bytes,

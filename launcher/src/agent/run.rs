@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::environment::Commands;
-use super::pipes::{Pipe, Uplink};
+use super::pipes::{LauncherOutbox, Pipe};
 use super::{Host, Place, Refusal, input};
 use crate::protocol::{Exit, FromAgent, Start, Stream};
 use crate::silence::Silence;
@@ -30,7 +30,7 @@ const LEFTOVER_GRACE: Duration = Duration::from_millis(250);
 
 pub(super) struct Run {
     instances: Vec<Instance>,
-    uplink: Rc<Uplink>,
+    to_launcher: Rc<LauncherOutbox>,
     input: Option<mpsc::UnboundedSender<Vec<u8>>>,
     phase: Phase,
     /// The end of the grace period, once the launcher has said to stop.
@@ -63,16 +63,16 @@ struct Instance {
 impl Run {
     /// If an instance cannot start, the launcher is told why and the run holds those that did.
     pub async fn start(host: &Host, start: &Start) -> Self {
-        let uplink = Rc::clone(&host.uplink);
+        let to_launcher = Rc::clone(&host.to_launcher);
         let mut run = Self {
             instances: Vec::new(),
-            uplink,
+            to_launcher,
             input: None,
             phase: Phase::Running,
             kill_at: None,
         };
         if let Err(Refusal { reason, status }) = run.start_instances(host, start).await {
-            run.uplink.send(FromAgent::Refused { reason, status });
+            run.to_launcher.send(FromAgent::Refused { reason, status });
         }
         run
     }
@@ -109,7 +109,7 @@ impl Run {
             (0, Place::Local) => None,
             (0, Place::Remote) => {
                 let (reader, writer) = io::pipe()?;
-                self.input = Some(input::feed(writer, Rc::clone(&self.uplink))?);
+                self.input = Some(input::feed(writer, Rc::clone(&self.to_launcher))?);
                 Some(reader.into())
             }
             _ => Some(File::open("/dev/null")?.into()),
@@ -129,13 +129,13 @@ impl Run {
             stdout.into(),
             index,
             Stream::Stdout,
-            Rc::clone(&self.uplink),
+            Rc::clone(&self.to_launcher),
         )?;
         let stderr = Pipe::new(
             stderr.into(),
             index,
             Stream::Stderr,
-            Rc::clone(&self.uplink),
+            Rc::clone(&self.to_launcher),
         )?;
         let streams = [
             stdin,
@@ -158,7 +158,7 @@ impl Run {
             stdout,
             stderr,
         });
-        self.uplink.send(FromAgent::Started {
+        self.to_launcher.send(FromAgent::Started {
             instance: index,
             pid: pid.as_raw() as u32,
         });
@@ -188,9 +188,9 @@ impl Run {
                     let exit = Exit {
                         ending,
                         provoked,
-                        last_words: instance.stderr.last_lines(),
+                        stderr_tail: instance.stderr.last_lines(),
                     };
-                    self.uplink.send(FromAgent::Exited {
+                    self.to_launcher.send(FromAgent::Exited {
                         instance: instance.index,
                         exit,
                     });
@@ -206,7 +206,7 @@ impl Run {
                 .take_if(|stopped| stopped.tick(timeout))
                 .is_some()
             {
-                self.uplink.send(FromAgent::Stalled {
+                self.to_launcher.send(FromAgent::Stalled {
                     instance: instance.index,
                 });
             }

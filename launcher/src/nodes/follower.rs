@@ -7,11 +7,10 @@ use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
-use super::{Application, HANDSHAKE_WAIT, Invitation, NOTICE_AFTER};
+use super::{HANDSHAKE_WAIT, JoinOffer, JoinRequest, NOTICE_AFTER};
 use crate::config::Config;
-use crate::fleet::Fleet;
+use crate::connections::{AgentEvent, Agents};
 use crate::layout::Layout;
-use crate::link::Heard;
 use crate::output::{self, Console, Piece};
 use crate::protocol::{self, FromAgent, Outbox, ToAgent};
 use crate::silence::{self, Silence};
@@ -28,8 +27,8 @@ pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
         joined = join(&config, rank as u32, &console) => joined?,
         signal = signals.next_ending() => return Ok(Ending::Signal(signal).status()),
     };
-    let mut fleet = Fleet::new(&crate::secret::random(8)?, config.hosts.len())?;
-    fleet
+    let mut agents = Agents::new(&crate::secret::random(8)?, config.hosts.len())?;
+    agents
         .connect(rank, &config, &super::shared_secret())
         .await?;
     let (reader, writer) = stream.into_split();
@@ -43,13 +42,13 @@ pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
         has_had_ctrl_c: false,
         config,
         rank,
-        fleet,
+        agents,
         console,
     };
     let status = relay
         .run(protocol::inbox(BufReader::new(reader)), &signals)
         .await;
-    relay.fleet.disband(status).await;
+    relay.agents.finish(status).await;
     Ok(relay
         .console
         .close(status, relay.was_interrupted, &signals)
@@ -65,7 +64,7 @@ async fn join(config: &Config, rank: u32, console: &Console) -> io::Result<TcpSt
     loop {
         let error = match timeout(
             HANDSHAKE_WAIT.min(patience),
-            apply(config, rank, host, port),
+            request_to_join(config, rank, host, port),
         )
         .await
         {
@@ -84,22 +83,27 @@ async fn join(config: &Config, rank: u32, console: &Console) -> io::Result<TcpSt
     }
 }
 
-async fn apply(config: &Config, rank: u32, host: &str, port: u16) -> io::Result<TcpStream> {
-    let mut door = BufReader::new(TcpStream::connect((host, port)).await?);
-    protocol::expect_greeting(&mut door)
+async fn request_to_join(
+    config: &Config,
+    rank: u32,
+    host: &str,
+    port: u16,
+) -> io::Result<TcpStream> {
+    let mut master = BufReader::new(TcpStream::connect((host, port)).await?);
+    protocol::expect_greeting(&mut master)
         .await
         .map_err(|reason| io::Error::new(io::ErrorKind::InvalidData, reason))?;
-    let invitation: Invitation = protocol::read(&mut door).await?;
-    let address = door.into_inner().peer_addr()?.ip();
-    let mut stream = TcpStream::connect((address, invitation.port)).await?;
+    let offer: JoinOffer = protocol::read(&mut master).await?;
+    let address = master.into_inner().peer_addr()?.ip();
+    let mut stream = TcpStream::connect((address, offer.port)).await?;
     stream.set_nodelay(true)?;
-    let application = Application {
+    let request = JoinRequest {
         rank,
         nodes: config.options.torchrun.nnodes,
         instances: config.layout.per_host[rank as usize],
-        proof: super::proof(&invitation.job_id, rank),
+        proof: super::proof(&offer.job_id, rank),
     };
-    protocol::write(&mut stream, &application).await?;
+    protocol::write(&mut stream, &request).await?;
     Ok(stream)
 }
 
@@ -107,7 +111,7 @@ struct Relay {
     config: Config,
     rank: usize,
     layout: Layout,
-    fleet: Fleet,
+    agents: Agents,
     console: Console,
     leader: Outbox<FromAgent>,
     leader_silence: Silence,
@@ -139,7 +143,7 @@ impl Relay {
                     _ if self.was_interrupted => None,
                     _ => Some(Ending::Signal(libc::SIGPIPE).status()),
                 },
-                (_, heard) = self.fleet.next() => self.on_agent(heard),
+                (_, event) = self.agents.next() => self.on_agent(event),
             };
             if let Some(status) = status {
                 return status;
@@ -180,20 +184,20 @@ impl Relay {
                 if let ToAgent::Start(start) = &message {
                     (self.layout, self.has_started) = (start.job.layout.clone(), true);
                 }
-                self.fleet.tell(self.rank, message);
+                self.agents.tell(self.rank, message);
             }
         }
         None
     }
 
-    fn on_agent(&mut self, heard: Heard) -> Option<u8> {
-        let agent = self.fleet.agent(self.rank).expect("it was just heard");
-        match heard {
-            Heard::End(reason) => {
-                self.fleet.abandon(self.rank);
+    fn on_agent(&mut self, event: AgentEvent) -> Option<u8> {
+        let agent = self.agents.agent(self.rank).expect("it was just heard");
+        match event {
+            AgentEvent::End(reason) => {
+                self.agents.abandon(self.rank);
                 return self.fail(&format!("node {} failed: {reason}", self.rank));
             }
-            Heard::Message(FromAgent::Output {
+            AgentEvent::Message(FromAgent::Output {
                 instance,
                 stream,
                 bytes,
@@ -207,7 +211,7 @@ impl Relay {
                     from: agent.outbox().clone(),
                 });
             }
-            Heard::Message(message) => {
+            AgentEvent::Message(message) => {
                 if let FromAgent::Ready(ready) = &message {
                     agent.set_ready(ready.clone());
                 }

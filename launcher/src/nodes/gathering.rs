@@ -9,9 +9,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Application, HANDSHAKE_WAIT, Invitation, NOTICE_AFTER};
+use super::{HANDSHAKE_WAIT, JoinOffer, JoinRequest, NOTICE_AFTER};
 use crate::config::Config;
-use crate::fleet::Joined;
+use crate::connections::Joined;
 use crate::options::MAX_INSTANCES;
 use crate::output::Console;
 use crate::protocol::{self, ToAgent};
@@ -34,34 +34,34 @@ pub(crate) async fn gather(
         io::ErrorKind::AddrInUse => ports::taken_message(master_port),
         _ => format!("cannot listen on port {master_port} (--master-port): {error}"),
     };
-    // A node only calls at the door, the master port, to learn the port of the hall. It stays
-    // connected there.
-    let door = listen(config, master_port).await.map_err(cannot_listen)?;
-    let hall = listen(config, 0).await.map_err(cannot_listen)?;
-    let invitation = Invitation {
-        port: hall.local_addr().map_err(cannot_listen)?.port(),
+    // The program will need the master port. So a node connects there only to learn a second
+    // port, on which it joins and stays connected.
+    let master = listen(config, master_port).await.map_err(cannot_listen)?;
+    let joining = listen(config, 0).await.map_err(cannot_listen)?;
+    let offer = JoinOffer {
+        port: joining.local_addr().map_err(cannot_listen)?.port(),
         job_id: job_id.into(),
     };
 
     let mut missing: BTreeSet<u32> = (1..nodes).collect();
-    let (mut invitations, mut applications) = (JoinSet::new(), JoinSet::new());
+    let (mut offers, mut requests) = (JoinSet::new(), JoinSet::new());
     let deadline = Instant::now() + super::join_timeout(config);
     let mut notice_at = Some(Instant::now() + NOTICE_AFTER);
     while !missing.is_empty() {
         tokio::select! {
-            Ok((stream, _)) = door.accept() => {
-                invitations.spawn(timeout(HANDSHAKE_WAIT, invite(stream, invitation.clone())));
+            Ok((stream, _)) = master.accept() => {
+                offers.spawn(timeout(HANDSHAKE_WAIT, send_offer(stream, offer.clone())));
             }
-            Ok((stream, _)) = hall.accept() => {
-                applications.spawn(timeout(HANDSHAKE_WAIT, hear(stream)));
+            Ok((stream, _)) = joining.accept() => {
+                requests.spawn(timeout(HANDSHAKE_WAIT, read_request(stream)));
             }
-            Some(_) = invitations.join_next() => {}
-            Some(heard) = applications.join_next() => {
-                let Ok(Ok(Ok((application, node)))) = heard else { continue };
-                match objection(&application, nodes, &missing, job_id) {
+            Some(_) = offers.join_next() => {}
+            Some(heard) = requests.join_next() => {
+                let Ok(Ok(Ok((request, node)))) = heard else { continue };
+                match objection(&request, nodes, &missing, job_id) {
                     Some(objection) => turn_away(node.stream, objection, console).await,
                     None => {
-                        missing.remove(&application.rank);
+                        missing.remove(&request.rank);
                         admit(node);
                     }
                 }
@@ -80,7 +80,7 @@ pub(crate) async fn gather(
             }
         }
     }
-    invitations.shutdown().await;
+    offers.shutdown().await;
     Ok(())
 }
 
@@ -97,47 +97,44 @@ async fn listen(config: &Config, port: u16) -> io::Result<TcpListener> {
     }
 }
 
-async fn invite(mut stream: TcpStream, invitation: Invitation) -> io::Result<()> {
+async fn send_offer(mut stream: TcpStream, offer: JoinOffer) -> io::Result<()> {
     protocol::greet(&mut stream).await?;
-    protocol::write(&mut stream, &invitation).await?;
+    protocol::write(&mut stream, &offer).await?;
     // The end that closes first is left in TIME_WAIT, which must not be the master port.
     stream.read_u8().await.map(drop)
 }
 
-async fn hear(mut stream: TcpStream) -> io::Result<(Application, Joined)> {
+async fn read_request(mut stream: TcpStream) -> io::Result<(JoinRequest, Joined)> {
     stream.set_nodelay(true)?;
-    let application: Application = protocol::read(&mut stream).await?;
+    let request: JoinRequest = protocol::read(&mut stream).await?;
     let route = Route {
         launcher: stream.local_addr()?.ip().to_canonical(),
         host: stream.peer_addr()?.ip().to_canonical(),
     };
     let node = Joined {
-        rank: application.rank as usize,
-        instances: application.instances,
+        rank: request.rank as usize,
+        instances: request.instances,
         route,
         stream,
     };
-    Ok((application, node))
+    Ok((request, node))
 }
 
 fn objection(
-    application: &Application,
+    request: &JoinRequest,
     nodes: u32,
     missing: &BTreeSet<u32>,
     job_id: &str,
 ) -> Option<String> {
-    let rank = application.rank;
-    let reason = if application.proof != super::proof(job_id, rank) {
+    let rank = request.rank;
+    let reason = if request.proof != super::proof(job_id, rank) {
         "its POPDIST_SECRET is not that of node 0".into()
-    } else if application.nodes != nodes {
-        format!(
-            "it has --nnodes {}, and node 0 has {nodes}",
-            application.nodes
-        )
+    } else if request.nodes != nodes {
+        format!("it has --nnodes {}, and node 0 has {nodes}", request.nodes)
     } else if !missing.contains(&rank) {
         "another launcher has that --node-rank".into()
-    } else if !(1..=MAX_INSTANCES).contains(&application.instances) {
-        format!("it asks for {} instances", application.instances)
+    } else if !(1..=MAX_INSTANCES).contains(&request.instances) {
+        format!("it asks for {} instances", request.instances)
     } else {
         return None;
     };

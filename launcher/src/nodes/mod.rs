@@ -22,13 +22,13 @@ const NOTICE_AFTER: Duration = Duration::from_secs(5);
 
 /// Node 0's answer on the master port, which the job's program is going to need for itself.
 #[derive(Clone, Serialize, Deserialize)]
-struct Invitation {
+struct JoinOffer {
     port: u16,
     job_id: String,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Application {
+struct JoinRequest {
     rank: u32,
     nodes: u32,
     instances: u32,

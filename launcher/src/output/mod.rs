@@ -17,7 +17,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
 use self::logs::Logs;
-use self::screen::{Screen, Speaker};
+use self::screen::{Screen, Source};
 pub(crate) use self::tail::Tail;
 use crate::protocol::{Outbox, Stream, ToAgent};
 use crate::sys::ending::Ending;
@@ -189,7 +189,7 @@ impl Writer {
         if piece.is_shown {
             let text = self
                 .screen
-                .render(Speaker::Instance(*instance), *stream, bytes);
+                .render(Source::Instance(*instance), *stream, bytes);
             self.write(*stream, &text);
         }
         piece.from.send(ToAgent::Written(bytes.len()));
@@ -198,7 +198,7 @@ impl Writer {
     fn write_note(&mut self, text: &str) {
         self.end_lines();
         let text = self.screen.render(
-            Speaker::Launcher,
+            Source::Launcher,
             Stream::Stderr,
             format!("{}\n", text.trim_end()).as_bytes(),
         );

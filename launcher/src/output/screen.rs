@@ -1,10 +1,10 @@
-//! Puts tags on lines, and keeps two speakers off the same line.
+//! Puts tags on lines, and keeps two sources off the same line.
 
 use super::Tags;
 use crate::protocol::Stream;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Speaker {
+pub(super) enum Source {
     Instance(u32),
     Launcher,
 }
@@ -12,7 +12,7 @@ pub(super) enum Speaker {
 /// A line that has been begun and not ended.
 #[derive(Clone, Copy)]
 struct OpenLine {
-    speaker: Speaker,
+    source: Source,
     stream: Stream,
     /// A `\r` came last, so that what follows overwrites the tag.
     is_at_start: bool,
@@ -35,17 +35,17 @@ impl Screen {
     }
 
     /// What to write to `stream` for these bytes.
-    pub fn render(&mut self, speaker: Speaker, stream: Stream, bytes: &[u8]) -> Vec<u8> {
-        let tag = match (speaker, self.tags) {
-            (Speaker::Launcher, _) | (_, Tags::None) => String::new(),
-            (Speaker::Instance(index), Tags::Index) => format!("[{index}] "),
-            (Speaker::Instance(index), Tags::Poprun) => format!("[1,{index}]<{}>:", stream.name()),
+    pub fn render(&mut self, source: Source, stream: Stream, bytes: &[u8]) -> Vec<u8> {
+        let tag = match (source, self.tags) {
+            (Source::Launcher, _) | (_, Tags::None) => String::new(),
+            (Source::Instance(index), Tags::Index) => format!("[{index}] "),
+            (Source::Instance(index), Tags::Poprun) => format!("[1,{index}]<{}>:", stream.name()),
         };
         let mut text = Vec::with_capacity(bytes.len() + tag.len() + 1);
         let open = self.open_line(stream);
         // A program that has wiped its progress bar means the line for what it prints next.
         let is_anothers = |line: &mut OpenLine| {
-            line.speaker != speaker || (line.stream != stream && !tag.is_empty())
+            line.source != source || (line.stream != stream && !tag.is_empty())
         };
         if open.take_if(is_anothers).is_some() {
             text.push(b'\n');
@@ -57,7 +57,7 @@ impl Screen {
             }
             text.extend_from_slice(part);
             *open = (!part.ends_with(b"\n")).then_some(OpenLine {
-                speaker,
+                source,
                 stream,
                 is_at_start: part.ends_with(b"\r"),
             });
@@ -87,7 +87,7 @@ mod tests {
     fn shown(tags: Tags, is_shared: bool, pieces: &[(u32, Stream, &str)]) -> String {
         let mut screen = Screen::new(tags, is_shared);
         let render = |&(index, stream, text): &(u32, Stream, &str)| {
-            screen.render(Speaker::Instance(index), stream, text.as_bytes())
+            screen.render(Source::Instance(index), stream, text.as_bytes())
         };
         String::from_utf8(pieces.iter().flat_map(render).collect()).unwrap()
     }

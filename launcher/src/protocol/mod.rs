@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::wire::{Outbox, expect_greeting, greet, inbox, read, write};
 use crate::layout::Layout;
 use crate::program::Program;
-use crate::route::{Beacon, Route};
+use crate::route::{ProbeTarget, Route};
 use crate::sys::cpus::Binding;
 use crate::sys::ending::Ending;
 
@@ -93,7 +93,7 @@ pub(crate) struct Setup {
     pub timeout: Duration,
     pub subnet: Option<Subnet>,
     /// For a host behind `--rsh`.
-    pub beacon: Option<Beacon>,
+    pub probe_target: Option<ProbeTarget>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -185,5 +185,5 @@ pub(crate) struct Exit {
     /// It was still running when its agent signalled it.
     pub provoked: bool,
     /// Its last lines of standard error.
-    pub last_words: String,
+    pub stderr_tail: String,
 }

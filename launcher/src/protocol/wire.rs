@@ -83,7 +83,7 @@ pub(crate) async fn read<M: DeserializeOwned>(
     }
 }
 
-/// Sends messages in order, and never makes its user wait. What is sent on a broken link is
+/// Sends messages in order, and never makes its user wait. What is sent on a broken connection is
 /// dropped: the reading side is the one that notices.
 pub(crate) struct Outbox<M>(mpsc::UnboundedSender<M>);
 
@@ -111,7 +111,7 @@ impl<M> Clone for Outbox<M> {
     }
 }
 
-/// Reads messages ahead, so that waiting for one can be cancelled. Closes when the link does.
+/// Reads messages ahead, so that waiting for one can be cancelled. Closes when the connection does.
 pub(crate) fn inbox<M: DeserializeOwned + 'static>(
     mut reader: impl AsyncRead + Unpin + 'static,
 ) -> mpsc::Receiver<M> {

@@ -29,7 +29,7 @@ pub(super) enum Cause {
     HostLost {
         host: usize,
         reason: String,
-        complaints: String,
+        ssh_stderr: String,
     },
     Refused {
         host: usize,
@@ -173,7 +173,7 @@ fn explains(later: &Exit, earlier: &Exit) -> bool {
 }
 
 fn is_knock_on(exit: &Exit) -> bool {
-    let words = exit.last_words.to_lowercase();
+    let words = exit.stderr_tail.to_lowercase();
     match exit.ending {
         Ending::Signal(libc::SIGPIPE) => true,
         Ending::Signal(libc::SIGKILL) | Ending::Status(0) => false,
@@ -192,11 +192,11 @@ mod tests {
     const KILLED: Ending = Ending::Signal(libc::SIGKILL);
     const FAILED: Ending = Ending::Status(1);
 
-    fn exit(ending: Ending, provoked: bool, last_words: &str) -> Exit {
+    fn exit(ending: Ending, provoked: bool, stderr_tail: &str) -> Exit {
         Exit {
             ending,
             provoked,
-            last_words: last_words.into(),
+            stderr_tail: stderr_tail.into(),
         }
     }
 
@@ -250,7 +250,7 @@ mod tests {
         let lost = Cause::HostLost {
             host: 1,
             reason: String::new(),
-            complaints: String::new(),
+            ssh_stderr: String::new(),
         };
         for (silent, expected_instance) in [(0, Some(0)), (1, None)] {
             let mut blame = Blame::new(2);

@@ -15,9 +15,9 @@ use tokio::time::Interval;
 use self::attempt::Attempt;
 use self::input::Input;
 use self::report::Report;
-use self::restart::{Damage, Policy};
+use self::restart::{Losses, Policy};
 use crate::config::{self, Config};
-use crate::fleet::{Fleet, Joined};
+use crate::connections::{Agents, Joined};
 use crate::layout::{Layout, counted};
 use crate::output::Console;
 use crate::protocol::ToAgent;
@@ -32,7 +32,7 @@ struct Supervisor {
     job_secret: String,
     layout: Layout,
     restart_count: u32,
-    fleet: Fleet,
+    agents: Agents,
     console: Console,
     signals: Signals,
     ticker: Interval,
@@ -44,18 +44,18 @@ struct Supervisor {
 /// Returns the exit status.
 pub(crate) fn run(config: Config) -> io::Result<u8> {
     let job_id = secret::random(8)?;
-    let mut fleet = Fleet::new(&job_id, config.hosts.len())?;
+    let mut agents = Agents::new(&job_id, config.hosts.len())?;
     if config
         .layout
         .hosts_in_use()
         .any(|host| config.is_own_host(host))
     {
-        fleet.fork_local_agent()?;
+        agents.fork_local_agent()?;
     }
-    sys::event_loop::block_on(supervise(config, job_id, fleet))
+    sys::event_loop::block_on(supervise(config, job_id, agents))
 }
 
-async fn supervise(config: Config, job_id: String, fleet: Fleet) -> io::Result<u8> {
+async fn supervise(config: Config, job_id: String, agents: Agents) -> io::Result<u8> {
     let signals = Signals::catch_for_launcher()?;
     sys::spawn::raise_file_limit();
     let mut supervisor = Supervisor {
@@ -66,7 +66,7 @@ async fn supervise(config: Config, job_id: String, fleet: Fleet) -> io::Result<u
         },
         layout: config.layout.clone(),
         restart_count: 0,
-        fleet,
+        agents,
         console: Console::open(config.tags, config.log_dir.as_deref())?,
         ticker: silence::ticker(config.options.timeout()),
         input: None,
@@ -80,7 +80,7 @@ async fn supervise(config: Config, job_id: String, fleet: Fleet) -> io::Result<u
         Err(report) => report,
     };
     supervisor.announce(&report.text);
-    supervisor.fleet.disband(report.status).await;
+    supervisor.agents.finish(report.status).await;
     Ok(supervisor
         .console
         .close(
@@ -100,7 +100,7 @@ impl Supervisor {
         let mut per_host = self.layout.per_host.clone();
         let admit = |node: Joined| {
             per_host[node.rank] = node.instances;
-            self.fleet.admit(node);
+            self.agents.admit(node);
         };
         tokio::select! {
             gathered = nodes::gather(&self.config, &self.job_id, &self.console, admit) => {
@@ -133,11 +133,11 @@ impl Supervisor {
             if !report.is_transient || self.interrupted_by.is_some() || policy.max_restarts == 0 {
                 return report;
             }
-            let damage = Damage {
+            let losses = Losses {
                 failed_instance: outcome.failed_instance,
                 lost_hosts: &outcome.lost_hosts,
             };
-            match policy.next_layout(&self.layout, self.restart_count, &damage) {
+            match policy.next_layout(&self.layout, self.restart_count, &losses) {
                 Ok(layout) => self.restart_on(layout, &report),
                 Err(reason) => {
                     report.text += &format!("\npoprun-rs: {reason}");
@@ -169,7 +169,7 @@ impl Supervisor {
         }
         self.console.note(text.into());
         if self.config.node_rank.is_some() {
-            self.fleet.tell_all(|| ToAgent::Note(text.into()));
+            self.agents.tell_all(|| ToAgent::Note(text.into()));
         }
     }
 

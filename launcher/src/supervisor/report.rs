@@ -70,7 +70,7 @@ impl Reporter<'_> {
             Cause::HostLost {
                 host,
                 reason,
-                complaints,
+                ssh_stderr,
             } => {
                 let instances = self.layout.instances_on(*host);
                 let held = match instances.len() {
@@ -85,7 +85,7 @@ impl Reporter<'_> {
                     "poprun-rs: host {} ({held}) failed: {reason}",
                     self.host_name(*host)
                 );
-                Report::transient(text + &quoted("the remote shell said", complaints), 1)
+                Report::transient(text + &quoted("the remote shell said", ssh_stderr), 1)
             }
             Cause::Refused {
                 host,
@@ -162,16 +162,16 @@ impl Reporter<'_> {
     }
 
     fn instance_failed(&self, instance: u32, how: &str, status: u8) -> Report {
-        let last_words = self
+        let stderr_tail = self
             .blame
             .exit_of(instance)
-            .map_or("", |exit| &exit.last_words);
+            .map_or("", |exit| &exit.stderr_tail);
         let text = format!(
             "poprun-rs: {} failed first: {how}",
             self.whereabouts(instance)
         );
         Report::transient(
-            text + &quoted("its last lines of standard error", last_words),
+            text + &quoted("its last lines of standard error", stderr_tail),
             status,
         )
     }

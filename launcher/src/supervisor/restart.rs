@@ -10,7 +10,7 @@ pub(super) struct Policy {
     pub can_reconnect: bool,
 }
 
-pub(super) struct Damage<'a> {
+pub(super) struct Losses<'a> {
     pub failed_instance: Option<u32>,
     pub lost_hosts: &'a [usize],
 }
@@ -21,7 +21,7 @@ impl Policy {
         &self,
         layout: &Layout,
         restarts_so_far: u32,
-        damage: &Damage,
+        losses: &Losses,
     ) -> Result<Layout, String> {
         if restarts_so_far >= self.max_restarts {
             return Err(format!(
@@ -31,17 +31,17 @@ impl Policy {
         }
         let mut next = layout.clone();
         let Some(least) = self.shrink_to else {
-            let is_whole = damage.lost_hosts.is_empty() || self.can_reconnect;
+            let is_whole = losses.lost_hosts.is_empty() || self.can_reconnect;
             return if is_whole {
                 Ok(next)
             } else {
                 Err("cannot restart without a node, unless --min-instances allows it".into())
             };
         };
-        if let Some(instance) = damage.failed_instance {
+        if let Some(instance) = losses.failed_instance {
             next.per_host[layout.host_of(instance)] -= 1;
         }
-        for &host in damage.lost_hosts {
+        for &host in losses.lost_hosts {
             next.per_host[host] = 0;
         }
         if next.instances() < least {
@@ -77,7 +77,7 @@ mod tests {
             .next_layout(
                 &layout,
                 restarts,
-                &Damage {
+                &Losses {
                     failed_instance,
                     lost_hosts,
                 },

@@ -14,7 +14,7 @@ impl Supervisor {
         let hosts: Vec<_> = self.layout.hosts_in_use().collect();
         let Some(ready) = hosts
             .iter()
-            .map(|&host| self.fleet.ready(host))
+            .map(|&host| self.agents.ready(host))
             .collect::<Option<Vec<_>>>()
         else {
             return Ok(None);
@@ -43,7 +43,7 @@ impl Supervisor {
                 master_port,
                 check_master_port: host == 0 && chosen_port.is_some(),
             };
-            let agent = self.fleet.agent(host).expect("it is ready");
+            let agent = self.agents.agent(host).expect("it is ready");
             agent.is_busy = true;
             agent.outbox().send(ToAgent::Start(Box::new(start)));
         }

@@ -27,25 +27,25 @@ pub(crate) fn threads_each(instances: u32) -> u32 {
 
 /// The CPUs of each instance on this host, or `None` to leave them all unbound.
 pub(crate) fn bind(binding: Binding, instances: usize) -> Result<Option<Vec<CpuSet>>, String> {
-    let shares = match binding {
+    let lists = match binding {
         Binding::None => None,
-        Binding::Numa => share_nodes(&nodes(), instances),
-        Binding::Core => Some(share_cpus(&cpus_core_by_core(), instances)?),
+        Binding::Numa => divide_nodes(&nodes(), instances),
+        Binding::Core => Some(divide_cpus(&cpus_core_by_core(), instances)?),
     };
-    Ok(shares.map(|shares| shares.iter().map(|cpus| cpu_set(cpus)).collect()))
+    Ok(lists.map(|lists| lists.iter().map(|cpus| cpu_set(cpus)).collect()))
 }
 
 /// Consecutive instances share a node, or each takes whole nodes when those are the more.
-fn share_nodes(nodes: &[Vec<usize>], instances: usize) -> Option<Vec<Vec<usize>>> {
-    let share = |instance: usize| {
+fn divide_nodes(nodes: &[Vec<usize>], instances: usize) -> Option<Vec<Vec<usize>>> {
+    let cpus_of = |instance: usize| {
         let first = instance * nodes.len() / instances;
         let end = (instance + 1) * nodes.len() / instances;
         nodes[first..end.max(first + 1)].concat()
     };
-    (nodes.len() > 1 && instances > 1).then(|| (0..instances).map(share).collect())
+    (nodes.len() > 1 && instances > 1).then(|| (0..instances).map(cpus_of).collect())
 }
 
-fn share_cpus(cpus: &[usize], instances: usize) -> Result<Vec<Vec<usize>>, String> {
+fn divide_cpus(cpus: &[usize], instances: usize) -> Result<Vec<Vec<usize>>, String> {
     if cpus.len() < instances {
         return Err(format!(
             "--bind-to core needs a core for each of {instances} instances, and it has {}",
@@ -118,24 +118,24 @@ mod tests {
     fn instances_are_spread_over_every_node() {
         let nodes = ["0-1,8", "2-3\n", "4", "5"].map(parse_list);
         assert_eq!(
-            share_nodes(&nodes, 2).unwrap(),
+            divide_nodes(&nodes, 2).unwrap(),
             [vec![0, 1, 8, 2, 3], vec![4, 5]]
         );
-        assert_eq!(share_nodes(&nodes[2..], 4).unwrap(), [[4], [4], [5], [5]]);
+        assert_eq!(divide_nodes(&nodes[2..], 4).unwrap(), [[4], [4], [5], [5]]);
     }
 
     #[test]
     fn one_node_or_one_instance_is_left_unbound() {
-        assert_eq!(share_nodes(&[vec![0, 1]], 2), None);
-        assert_eq!(share_nodes(&[vec![0], vec![1]], 1), None);
+        assert_eq!(divide_nodes(&[vec![0, 1]], 2), None);
+        assert_eq!(divide_nodes(&[vec![0], vec![1]], 1), None);
     }
 
     #[test]
-    fn cores_are_shared_without_overlap() {
+    fn cores_are_divided_without_overlap() {
         assert_eq!(
-            share_cpus(&[0, 4, 1, 5, 2], 2).unwrap(),
+            divide_cpus(&[0, 4, 1, 5, 2], 2).unwrap(),
             [vec![0, 4], vec![1, 5, 2]]
         );
-        assert!(share_cpus(&[0], 2).is_err());
+        assert!(divide_cpus(&[0], 2).is_err());
     }
 }

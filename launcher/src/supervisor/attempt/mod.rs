@@ -12,7 +12,7 @@ use super::Supervisor;
 use super::blame::{Blame, Cause, Record};
 use super::input::Input;
 use super::report::{Report, Reporter};
-use crate::link::Heard;
+use crate::connections::AgentEvent;
 use crate::output::{self, Piece};
 use crate::protocol::{Exit, FromAgent, ToAgent};
 use crate::silence::until;
@@ -67,7 +67,7 @@ impl<'a> Attempt<'a> {
         for host in self.job.layout.clone().hosts_in_use() {
             if let Err(error) = self
                 .job
-                .fleet
+                .agents
                 .connect(host, &self.job.config, &self.job.job_secret)
                 .await
             {
@@ -145,7 +145,7 @@ impl<'a> Attempt<'a> {
         match self.phase {
             Phase::Failing(deadline) if now >= deadline || !self.blame.is_in_doubt() => {
                 if let Some(instance) = self.blame.cause().and_then(Cause::unresponsive_instance) {
-                    self.job.fleet.tell(
+                    self.job.agents.tell(
                         self.job.layout.host_of(instance),
                         ToAgent::Kill { instance },
                     );
@@ -153,13 +153,13 @@ impl<'a> Attempt<'a> {
                 self.stop(libc::SIGTERM, self.job.config.options.grace_period());
             }
             Phase::Killing(deadline) if now >= deadline => {
-                let busy: Vec<_> = self.job.fleet.busy_hosts().collect();
+                let busy: Vec<_> = self.job.agents.busy_hosts().collect();
                 busy.into_iter()
                     .for_each(|host| self.lose(host, "it did not answer".into()));
             }
             _ => {}
         }
-        self.job.fleet.busy_hosts().next().is_some()
+        self.job.agents.busy_hosts().next().is_some()
     }
 
     /// The abort goes ahead of SIGTERM: that is how an instance tells a peer's death from
@@ -192,7 +192,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn stop(&mut self, signal: i32, grace: Duration) {
-        self.job.fleet.tell_all(|| ToAgent::Stop { signal, grace });
+        self.job.agents.tell_all(|| ToAgent::Stop { signal, grace });
         if matches!(self.phase, Phase::Running | Phase::Failing(_)) {
             self.phase = Phase::Stopping;
         }
@@ -214,9 +214,9 @@ impl<'a> Attempt<'a> {
             },
             () = until(deadline) => {}
             _ = self.job.ticker.tick() => self.on_tick(),
-            (host, heard) = self.job.fleet.next() => match heard {
-                Heard::Message(message) => self.on_message(host, message),
-                Heard::End(reason) => self.lose(host, reason),
+            (host, event) = self.job.agents.next() => match event {
+                AgentEvent::Message(message) => self.on_message(host, message),
+                AgentEvent::End(reason) => self.lose(host, reason),
             },
         }
     }
@@ -232,7 +232,7 @@ impl<'a> Attempt<'a> {
 
     fn on_tick(&mut self) {
         let timeout = self.job.config.options.timeout();
-        for host in self.job.fleet.tick(timeout) {
+        for host in self.job.agents.tick(timeout) {
             self.lose(
                 host,
                 format!("it was silent for {} s (--timeout)", timeout.as_secs_f64()),
@@ -254,12 +254,12 @@ impl<'a> Attempt<'a> {
         let Supervisor {
             config,
             layout,
-            fleet,
+            agents,
             console,
             input,
             ..
         } = &mut *self.job;
-        let agent = fleet.agent(host).expect("it was just heard");
+        let agent = agents.agent(host).expect("it was just heard");
         match message {
             FromAgent::Ready(ready) => agent.set_ready(ready),
             FromAgent::Refused { reason, status } => self.blame.failed(Cause::Refused {
@@ -319,10 +319,10 @@ impl<'a> Attempt<'a> {
         let has_finished = self.phase != Phase::Connecting
             && self
                 .job
-                .fleet
+                .agents
                 .agent(host)
                 .is_some_and(|agent| !agent.is_busy);
-        let complaints = self.job.fleet.abandon(host);
+        let ssh_stderr = self.job.agents.abandon(host);
         let instances = self.job.layout.instances_on(host);
         if instances.is_empty() {
             return;
@@ -333,7 +333,7 @@ impl<'a> Attempt<'a> {
                 Cause::HostLost {
                     host,
                     reason,
-                    complaints,
+                    ssh_stderr,
                 },
                 instances,
             );

@@ -10,7 +10,7 @@ use crate::sys::signals;
 
 /// After a second Ctrl-C, a host that takes longer than this is left to its agent.
 const KILL_WAIT: Duration = Duration::from_secs(1);
-/// Time for the links to carry a pause before this process stops.
+/// Time for the connections to carry a pause before this process stops.
 const PAUSE_WAIT: Duration = Duration::from_millis(20);
 
 impl Attempt<'_> {
@@ -27,7 +27,7 @@ impl Attempt<'_> {
     /// `signal` came to this launcher, or to that of another node.
     pub(super) fn on_signal(&mut self, signal: i32) {
         match signal {
-            libc::SIGUSR1 | libc::SIGUSR2 => self.job.fleet.tell_all(|| ToAgent::Signal(signal)),
+            libc::SIGUSR1 | libc::SIGUSR2 => self.job.agents.tell_all(|| ToAgent::Signal(signal)),
             libc::SIGKILL if self.phase != Phase::Connecting => {
                 self.stop(signal, Duration::ZERO);
                 self.phase = Phase::Killing(Instant::now() + KILL_WAIT);
@@ -46,9 +46,9 @@ impl Attempt<'_> {
 
     /// Stops the whole job, and returns when the shell continues this process.
     async fn suspend(&mut self) {
-        self.job.fleet.tell_all(|| ToAgent::Pause);
+        self.job.agents.tell_all(|| ToAgent::Pause);
         tokio::time::sleep(PAUSE_WAIT).await;
         signals::send(nix::unistd::Pid::this(), libc::SIGSTOP);
-        self.job.fleet.tell_all(|| ToAgent::Resume);
+        self.job.agents.tell_all(|| ToAgent::Resume);
     }
 }

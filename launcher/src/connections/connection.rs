@@ -1,4 +1,4 @@
-//! The launcher's end of the link to one agent: on this host, behind ssh, or behind the
+//! The launcher's end of the connection to one agent: on this host, behind ssh, or behind the
 //! launcher of another node.
 
 use std::cell::RefCell;
@@ -21,53 +21,58 @@ use crate::agent::{GUARD_FLAG, LocalAgent};
 use crate::config::Config;
 use crate::output::{Tail, terminal_columns};
 use crate::protocol::{self, Export, FromAgent, Outbox, Setup, ToAgent};
-use crate::route::Beacon;
+use crate::route::ProbeTarget;
 use crate::sys::spawn::{self, Child};
 
 /// Another host gets these without being asked, as with poprun.
 const FORWARDED: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS"];
 const FORWARDED_PREFIXES: [&str; 2] = ["POPRUN_", "POPDIST_"];
 /// How long ssh gets to explain itself after its output has closed.
-const LAST_WORDS_WAIT: Duration = Duration::from_millis(200);
+const SSH_STDERR_WAIT: Duration = Duration::from_millis(200);
 
-pub(crate) enum Heard {
+pub(crate) enum AgentEvent {
     Message(FromAgent),
-    /// The link has closed, for this reason.
+    /// The connection has closed, for this reason.
     End(String),
 }
 
-/// Where a link delivers what it hears, marked with its serial number.
+/// Where a connection delivers what it hears, marked with its serial number.
 #[derive(Clone)]
-pub(crate) struct Listener {
+pub(crate) struct EventSender {
     pub serial: u32,
-    pub queue: mpsc::UnboundedSender<(u32, Heard)>,
+    pub queue: mpsc::UnboundedSender<(u32, AgentEvent)>,
 }
 
 /// Dropping it kills the process that carries it, if there is one.
-pub(crate) struct Link {
+pub(crate) struct Connection {
     pub outbox: Outbox<ToAgent>,
     child: Option<Child>,
     /// The end of ssh's standard error.
-    complaints: Rc<RefCell<Tail>>,
+    ssh_stderr: Rc<RefCell<Tail>>,
 }
 
-impl Link {
-    pub fn local(agent: LocalAgent, listener: Listener) -> io::Result<Self> {
+impl Connection {
+    pub fn local(agent: LocalAgent, events: EventSender) -> io::Result<Self> {
         let LocalAgent {
             socket: ours,
             child,
         } = agent;
         ours.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
-        tokio::task::spawn_local(async move { listener.end(listener.listen(reader, true).await) });
+        tokio::task::spawn_local(async move { events.end(events.listen(reader, true).await) });
         Ok(Self {
             outbox: Outbox::new(writer),
             child: Some(child),
-            complaints: Rc::default(),
+            ssh_stderr: Rc::default(),
         })
     }
 
-    pub fn remote(config: &Config, host: &str, name: &str, listener: Listener) -> io::Result<Self> {
+    pub fn remote(
+        config: &Config,
+        host: &str,
+        name: &str,
+        events: EventSender,
+    ) -> io::Result<Self> {
         let mut command = Command::new(&config.rsh[0]);
         command.args(&config.rsh[1..]).arg(host).arg(remote_command(
             config.options.remote_binary.as_deref(),
@@ -92,34 +97,34 @@ impl Link {
             io::Error::other(format!("cannot run {} (see --rsh): {error}", config.rsh[0]))
         })?;
 
-        let complaints = Rc::<RefCell<Tail>>::default();
-        let tail = Rc::clone(&complaints);
-        let complaining = tokio::task::spawn_local(async move {
+        let ssh_stderr = Rc::<RefCell<Tail>>::default();
+        let tail = Rc::clone(&ssh_stderr);
+        let reading_stderr = tokio::task::spawn_local(async move {
             let mut buffer = [0; 1024];
             while let Ok(count @ 1..) = stderr.read(&mut buffer).await {
                 tail.borrow_mut().push(&buffer[..count]);
             }
         });
         tokio::task::spawn_local(async move {
-            let reason = listener.listen(reader, true).await;
-            let _ = tokio::time::timeout(LAST_WORDS_WAIT, complaining).await;
-            listener.end(reason);
+            let reason = events.listen(reader, true).await;
+            let _ = tokio::time::timeout(SSH_STDERR_WAIT, reading_stderr).await;
+            events.end(reason);
         });
         Ok(Self {
             outbox: Outbox::new(writer),
             child: Some(Child(child)),
-            complaints,
+            ssh_stderr,
         })
     }
 
     /// The launcher of another node has set up its own agent, and speaks for it.
-    pub fn node(stream: TcpStream, listener: Listener) -> Self {
+    pub fn node(stream: TcpStream, events: EventSender) -> Self {
         let (reader, writer) = stream.into_split();
-        tokio::task::spawn_local(async move { listener.end(listener.listen(reader, false).await) });
+        tokio::task::spawn_local(async move { events.end(events.listen(reader, false).await) });
         Self {
             outbox: Outbox::new(writer),
             child: None,
-            complaints: Rc::default(),
+            ssh_stderr: Rc::default(),
         }
     }
 
@@ -127,13 +132,13 @@ impl Link {
         self.child.as_ref().map(|child| child.0)
     }
 
-    pub fn complaints(&self) -> String {
-        self.complaints.borrow().text()
+    pub fn ssh_stderr(&self) -> String {
+        self.ssh_stderr.borrow().text()
     }
 }
 
-impl Listener {
-    /// Returns why the link ended.
+impl EventSender {
+    /// Returns why the connection ended.
     async fn listen(&self, reader: impl AsyncRead + Unpin, expects_greeting: bool) -> String {
         let mut reader = BufReader::new(reader);
         if expects_greeting && let Err(reason) = protocol::expect_greeting(&mut reader).await {
@@ -141,29 +146,29 @@ impl Listener {
         }
         loop {
             match protocol::read(&mut reader).await {
-                Ok(message) => drop(self.queue.send((self.serial, Heard::Message(message)))),
+                Ok(message) => drop(self.queue.send((self.serial, AgentEvent::Message(message)))),
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                     return error.to_string();
                 }
-                Err(_) => return "the link to its agent closed".into(),
+                Err(_) => return "the connection to its agent closed".into(),
             }
         }
     }
 
     fn end(&self, reason: String) {
-        let _ = self.queue.send((self.serial, Heard::End(reason)));
+        let _ = self.queue.send((self.serial, AgentEvent::End(reason)));
     }
 }
 
-/// The first message to an agent. One that gets a `beacon` inherits nothing from this process.
+/// The first message to an agent. One that gets a `probe_target` inherits nothing from this process.
 pub(crate) fn setup(
     config: &Config,
     job_secret: &str,
-    beacon: Option<Beacon>,
+    probe_target: Option<ProbeTarget>,
 ) -> io::Result<ToAgent> {
     let mut variables = Vec::new();
     let mut folder: Option<OsString> = None;
-    if beacon.is_some() {
+    if probe_target.is_some() {
         variables.extend(
             std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_forwarded)),
         );
@@ -186,7 +191,7 @@ pub(crate) fn setup(
         binding: config.binding,
         timeout: config.options.timeout(),
         subnet: config.subnet(),
-        beacon,
+        probe_target,
     })))
 }
 
@@ -197,7 +202,7 @@ fn is_forwarded(name: &str) -> bool {
             .any(|prefix| name.starts_with(prefix))
 }
 
-/// The path by which the user came, since a link such as `/home` can lead elsewhere on
+/// The path by which the user came, since a symbolic link such as `/home` can lead elsewhere on
 /// each host.
 fn working_folder() -> io::Result<OsString> {
     let real = std::env::current_dir()?;
@@ -211,7 +216,7 @@ fn working_folder() -> io::Result<OsString> {
 }
 
 /// The only text that a remote shell sees. The program, its arguments and the secret follow
-/// over the link.
+/// over the connection.
 fn remote_command(chosen: Option<&Path>, name: &str) -> io::Result<OsString> {
     let own = std::env::current_exe()?;
     let fallback = if chosen.is_some() {
@@ -228,6 +233,6 @@ fn remote_command(chosen: Option<&Path>, name: &str) -> io::Result<OsString> {
             std::slice::from_ref(&byte)
         });
     }
-    command.extend_from_slice(format!("' {} {name}", GUARD_FLAG).as_bytes());
+    command.extend_from_slice(format!("' {GUARD_FLAG} {name}").as_bytes());
     Ok(OsString::from_vec(command))
 }

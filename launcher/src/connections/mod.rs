@@ -1,4 +1,6 @@
-//! The launcher's agents, one for each host.
+//! The launcher's connections to its agents, one for each host.
+
+mod connection;
 
 use std::io;
 use std::time::Duration;
@@ -7,28 +9,30 @@ use nix::unistd::Pid;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
+pub(crate) use self::connection::AgentEvent;
+use self::connection::{Connection, EventSender};
 use crate::agent::LocalAgent;
 use crate::config::Config;
-use crate::link::{self, Heard, Link, Listener};
+
 use crate::protocol::{Outbox, Ready, ToAgent};
-use crate::route::{self, Beacon, Route};
+use crate::route::{self, ProbeTarget, Route};
 use crate::silence::Silence;
 use crate::sys::descendants;
 
 /// How long the agents get to clean up and go.
-const FAREWELL_WAIT: Duration = Duration::from_secs(5);
+const EXIT_WAIT: Duration = Duration::from_secs(5);
 /// The part of that which a host gets that was never ready. It may be unreachable, but its agent
 /// may also be starting, and killing ssh would let that one outlive the launcher.
 const UNREADY_WAIT: Duration = Duration::from_secs(2);
 
-pub(crate) struct Fleet {
+pub(crate) struct Agents {
     job_id: String,
     agents: Vec<Option<Agent>>,
     /// Started ahead, for the first connection to this host.
     forked: Option<LocalAgent>,
-    listener: Listener,
-    queue: mpsc::UnboundedReceiver<(u32, Heard)>,
-    beacon: Option<Beacon>,
+    events: EventSender,
+    queue: mpsc::UnboundedReceiver<(u32, AgentEvent)>,
+    probe_target: Option<ProbeTarget>,
     /// Children from before `exec`, such as the `tee` in `> >(tee log)`. They are not the job's.
     inherited: Vec<Pid>,
     /// The names of the agents that were lost, and so may have left their scratch folders.
@@ -36,7 +40,7 @@ pub(crate) struct Fleet {
 }
 
 pub(crate) struct Agent {
-    link: Link,
+    connection: Connection,
     serial: u32,
     name: String,
     silence: Silence,
@@ -55,7 +59,7 @@ pub(crate) struct Joined {
     pub stream: TcpStream,
 }
 
-impl Fleet {
+impl Agents {
     pub fn new(job_id: &str, hosts: usize) -> io::Result<Self> {
         let inherited = descendants::all()
             .into_iter()
@@ -67,12 +71,12 @@ impl Fleet {
             job_id: job_id.into(),
             agents: (0..hosts).map(|_| None).collect(),
             forked: None,
-            listener: Listener {
+            events: EventSender {
                 serial: 0,
                 queue: sender,
             },
             queue,
-            beacon: None,
+            probe_target: None,
             inherited,
             lost: Vec::new(),
         })
@@ -93,8 +97,8 @@ impl Fleet {
         if self.agents[host].is_some() {
             return Ok(());
         }
-        let listener = self.next_listener();
-        let (name, link, beacon);
+        let events = self.next_sender();
+        let (name, connection, probe_target);
         if config.is_own_host(host) {
             // An agent that replaces this one finds the same scratch folder.
             name = self.job_id.clone();
@@ -102,42 +106,45 @@ impl Fleet {
                 .forked
                 .take()
                 .map_or_else(|| LocalAgent::spawn(&name), Ok)?;
-            (link, beacon) = (Link::local(agent, listener)?, None);
+            (connection, probe_target) = (Connection::local(agent, events)?, None);
         } else {
-            if self.beacon.is_none() {
-                self.beacon = Some(route::light_beacon(&self.job_id, config.subnet()).await?);
+            if self.probe_target.is_none() {
+                self.probe_target =
+                    Some(route::answer_probes(&self.job_id, config.subnet()).await?);
             }
             // One that was cut off may still be there, and will remove its folder.
-            name = format!("{}-{}", self.job_id, listener.serial);
-            (link, beacon) = (
-                Link::remote(config, &config.hosts[host].name, &name, listener)?,
-                self.beacon.clone(),
+            name = format!("{}-{}", self.job_id, events.serial);
+            (connection, probe_target) = (
+                Connection::remote(config, &config.hosts[host].name, &name, events)?,
+                self.probe_target.clone(),
             );
         }
-        link.outbox.send(link::setup(config, job_secret, beacon)?);
-        self.enlist(host, link, name, None);
+        connection
+            .outbox
+            .send(connection::setup(config, job_secret, probe_target)?);
+        self.insert(host, connection, name, None);
         Ok(())
     }
 
     pub fn admit(&mut self, node: Joined) {
-        let link = Link::node(node.stream, self.next_listener());
-        self.enlist(
+        let connection = Connection::node(node.stream, self.next_sender());
+        self.insert(
             node.rank,
-            link,
+            connection,
             format!("{}-node", self.job_id),
             Some(node.route),
         );
     }
 
-    fn next_listener(&mut self) -> Listener {
-        self.listener.serial += 1;
-        self.listener.clone()
+    fn next_sender(&mut self) -> EventSender {
+        self.events.serial += 1;
+        self.events.clone()
     }
 
-    fn enlist(&mut self, host: usize, link: Link, name: String, route: Option<Route>) {
-        let serial = self.listener.serial;
+    fn insert(&mut self, host: usize, connection: Connection, name: String, route: Option<Route>) {
+        let serial = self.events.serial;
         self.agents[host] = Some(Agent {
-            link,
+            connection,
             serial,
             name,
             silence: Silence::default(),
@@ -148,13 +155,13 @@ impl Fleet {
     }
 
     /// The next thing heard from a host. Nothing more is heard from an agent that was dropped.
-    pub async fn next(&mut self) -> (usize, Heard) {
+    pub async fn next(&mut self) -> (usize, AgentEvent) {
         loop {
-            let (serial, heard) = self.queue.recv().await.expect("the fleet holds a sender");
+            let (serial, event) = self.queue.recv().await.expect("this holds a sender");
             if let Some((host, agent)) = self.agents_mut().find(|(_, agent)| agent.serial == serial)
             {
                 agent.silence.reset();
-                return (host, heard);
+                return (host, event);
             }
         }
     }
@@ -184,7 +191,7 @@ impl Fleet {
 
     pub fn tell(&self, host: usize, message: ToAgent) {
         if let Some(agent) = &self.agents[host] {
-            agent.link.outbox.send(message);
+            agent.connection.outbox.send(message);
         }
     }
 
@@ -205,28 +212,30 @@ impl Fleet {
         let Some(agent) = self.agents[host].take() else {
             return String::new();
         };
-        let complaints = agent.link.complaints();
-        drop(agent.link);
+        let ssh_stderr = agent.connection.ssh_stderr();
+        drop(agent.connection);
         self.lost.push(agent.name);
         // A dead agent's processes are ours now. An ssh that detached itself is a connection
         // that the user shares between commands.
-        let links: Vec<_> = self
+        let connections: Vec<_> = self
             .agents
             .iter()
             .flatten()
-            .filter_map(|agent| agent.link.pid())
+            .filter_map(|agent| agent.connection.pid())
             .collect();
         descendants::sweep(|child| {
-            links.contains(&child.pid) || self.inherited.contains(&child.pid) || child.name == "ssh"
+            connections.contains(&child.pid)
+                || self.inherited.contains(&child.pid)
+                || child.name == "ssh"
         });
-        complaints
+        ssh_stderr
     }
 
     /// Dismisses the agents, and waits until they have cleaned up.
-    pub async fn disband(&mut self, status: u8) {
+    pub async fn finish(&mut self, status: u8) {
         self.forked = None;
         self.tell_all(|| ToAgent::Finish { status });
-        self.await_farewells(UNREADY_WAIT).await;
+        self.await_exits(UNREADY_WAIT).await;
         let unready: Vec<_> = self
             .agents_mut()
             .filter(|(_, agent)| agent.ready.is_none() && agent.route.is_none())
@@ -235,28 +244,28 @@ impl Fleet {
         unready
             .into_iter()
             .for_each(|host| drop(self.abandon(host)));
-        self.await_farewells(FAREWELL_WAIT - UNREADY_WAIT).await;
+        self.await_exits(EXIT_WAIT - UNREADY_WAIT).await;
         (0..self.agents.len()).for_each(|host| drop(self.abandon(host)));
         for name in &self.lost {
             let _ = std::fs::remove_dir_all(crate::agent::scratch_folder(name));
         }
     }
 
-    async fn await_farewells(&mut self, patience: Duration) {
-        let farewells = async {
+    async fn await_exits(&mut self, patience: Duration) {
+        let exits = async {
             while self.agents.iter().any(Option::is_some) {
-                if let (host, Heard::End(_)) = self.next().await {
+                if let (host, AgentEvent::End(_)) = self.next().await {
                     self.agents[host] = None;
                 }
             }
         };
-        let _ = tokio::time::timeout(patience, farewells).await;
+        let _ = tokio::time::timeout(patience, exits).await;
     }
 }
 
 impl Agent {
     pub fn outbox(&self) -> &Outbox<ToAgent> {
-        &self.link.outbox
+        &self.connection.outbox
     }
 
     pub fn set_ready(&mut self, ready: Ready) {
