@@ -1,26 +1,22 @@
 //! Random names and secrets.
 
-use std::io::{self, Read};
+use std::io;
 
-use sha2::{Digest, Sha256};
+use hkdf::Hkdf;
+use sha2::Sha256;
 
-/// `bytes` random bytes, in hexadecimal.
+/// Draws this many random bytes, and gives them in hexadecimal.
 pub(crate) fn random(bytes: usize) -> io::Result<String> {
     let mut random = vec![0; bytes];
-    std::fs::File::open("/dev/urandom")?.read_exact(&mut random)?;
-    Ok(hexadecimal(&random))
+    getrandom::fill(&mut random)?;
+    Ok(hex::encode(random))
 }
 
 /// A secret for one `purpose`, which only those who know `secret` can work out.
 pub(crate) fn derive(secret: &str, purpose: &str) -> String {
-    let inner = Sha256::new()
-        .chain_update(secret)
-        .chain_update([0])
-        .chain_update(purpose)
-        .finalize();
-    hexadecimal(&Sha256::digest(inner))
-}
-
-fn hexadecimal(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    let mut derived = [0; 32];
+    Hkdf::<Sha256>::new(None, secret.as_bytes())
+        .expand(purpose.as_bytes(), &mut derived)
+        .expect("HKDF gives up to 8,160 bytes");
+    hex::encode(derived)
 }

@@ -110,7 +110,7 @@ impl Secret {
     /// Draws 256 bits from the operating system.
     pub fn random() -> Result<Self> {
         let bytes: [u8; 32] = random_bytes().map_err(|cause| Error::io("draw a secret", cause))?;
-        Ok(Self(hex(&bytes)))
+        Ok(Self(hex::encode(bytes)))
     }
 
     /// The secret as text, for handing it to an instance.
@@ -127,13 +127,6 @@ impl fmt::Debug for Secret {
 
 pub(crate) fn random_bytes<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    // The kernel fills requests of up to 256 bytes whole.
-    rustix::io::retry_on_intr(|| {
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-    })?;
+    getrandom::fill(&mut bytes)?;
     Ok(bytes)
-}
-
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -2,12 +2,9 @@
 
 use sha2::{Digest, Sha256};
 
-use super::{
-    hex,
-    variables::{
-        GENERATION, INSTANCE_INDEX, LAUNCHED, LOCAL_INSTANCE_INDEX, NUM_INSTANCES,
-        NUM_LOCAL_INSTANCES, Variables,
-    },
+use super::variables::{
+    GENERATION, INSTANCE_INDEX, LAUNCHED, LOCAL_INSTANCE_INDEX, NUM_INSTANCES, NUM_LOCAL_INSTANCES,
+    Variables,
 };
 use crate::Result;
 
@@ -95,7 +92,7 @@ impl Placement {
     pub fn default_rendezvous(&self, spans_hosts: bool) -> Option<String> {
         let digest = Sha256::digest(self.job.as_ref()?);
         if !spans_hosts {
-            let name = hex(&digest[..12]);
+            let name = hex::encode(&digest[..12]);
             return Some(format!("@popdist-{name}-{}", self.generation));
         }
         let offset = u16::from_le_bytes([digest[0], digest[1]]) % DERIVED_PORTS.len() as u16;
