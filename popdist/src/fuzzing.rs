@@ -7,10 +7,11 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     Config, Topology,
     coordinator::State,
+    framing,
     protocol::{
         call::{self, Call},
         handshake::{self, Key, Role},
-        message::{self, Answer, Hello, Join, ToCoordinator, ToInstance},
+        message::{Answer, Hello, Join, ToCoordinator, ToInstance},
     },
 };
 
@@ -39,7 +40,7 @@ fn coordinate(mut stream: &[u8]) -> Option<()> {
     let mut state = State::new(&config, [0; 32]);
     loop {
         let (&prefix, rest) = stream.split_first_chunk()?;
-        let (body, rest) = rest.split_at_checked(message::body_length(prefix).ok()?)?;
+        let (body, rest) = rest.split_at_checked(framing::body_length(prefix).ok()?)?;
         round_trip::<ToInstance>(body);
         round_trip::<Hello>(body);
         round_trip::<Answer>(body);
@@ -55,8 +56,8 @@ fn coordinate(mut stream: &[u8]) -> Option<()> {
 }
 
 fn round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(body: &[u8]) -> Option<T> {
-    let decoded: T = message::parse(body).ok()?;
-    let again = message::parse(&message::frame(&decoded)[4..]);
+    let decoded: T = framing::parse(body).ok()?;
+    let again = framing::parse(&framing::frame(&decoded)[4..]);
     assert_eq!(again.ok().as_ref(), Some(&decoded));
     Some(decoded)
 }

@@ -45,6 +45,8 @@ pub mod coordinator;
 mod copy;
 mod element;
 mod error;
+#[doc(hidden)]
+pub mod framing;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;

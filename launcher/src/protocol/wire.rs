@@ -1,8 +1,8 @@
-//! How messages travel: a greeting line, then for each a little-endian `u32` length and that
-//! many bytes of bincode.
+//! How messages travel: a greeting line, then one frame of [`framing`] for each message.
 
 use std::io;
 
+use popdist::framing;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{
@@ -15,7 +15,6 @@ const GREETING_PREFIX: &str = "poprun-rs agent, ";
 const VERSION: &str = concat!("protocol 2, release ", env!("CARGO_PKG_VERSION"));
 /// A login shell may print this much before the agent starts.
 const MAX_BYTES_BEFORE_GREETING: u64 = 64 << 10;
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 pub(crate) async fn greet(writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
     writer
@@ -52,35 +51,22 @@ pub(crate) async fn expect_greeting(
     ))
 }
 
-fn encoding() -> impl bincode::config::Config {
-    bincode::config::standard().with_limit::<MAX_MESSAGE_BYTES>()
-}
-
 pub(crate) async fn write(
     writer: &mut (impl AsyncWrite + Unpin),
     message: &impl Serialize,
 ) -> io::Result<()> {
-    let mut frame = vec![0; 4];
-    let length = bincode::serde::encode_into_std_write(message, &mut frame, encoding())
-        .map_err(io::Error::other)?;
-    frame[..4].copy_from_slice(&(length as u32).to_le_bytes());
-    writer.write_all(&frame).await
+    writer.write_all(&framing::frame(message)).await
 }
 
 pub(crate) async fn read<M: DeserializeOwned>(
     reader: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<M> {
-    let garbled = || io::Error::new(io::ErrorKind::InvalidData, "a message was garbled");
-    let length = reader.read_u32_le().await? as usize;
-    if length > MAX_MESSAGE_BYTES {
-        return Err(garbled());
-    }
-    let mut frame = vec![0; length];
-    reader.read_exact(&mut frame).await?;
-    match bincode::serde::decode_from_slice(&frame, encoding()) {
-        Ok((message, used)) if used == length => Ok(message),
-        _ => Err(garbled()),
-    }
+    let garbled = |_| io::Error::new(io::ErrorKind::InvalidData, "a message was garbled");
+    let mut prefix = [0; 4];
+    reader.read_exact(&mut prefix).await?;
+    let mut body = vec![0; framing::body_length(prefix).map_err(garbled)?];
+    reader.read_exact(&mut body).await?;
+    framing::parse(&body).map_err(garbled)
 }
 
 /// Sends messages in order, and never makes its user wait. What is sent on a broken connection is

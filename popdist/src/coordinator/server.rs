@@ -15,9 +15,10 @@ use super::{
 use crate::{
     Config, Error, FailureKind, Result,
     config::random_bytes,
+    framing,
     mutex::lock,
     net::Socket,
-    protocol::message::{self, Join, ToInstance},
+    protocol::message::{Join, ToInstance},
 };
 
 const TICK: Duration = Duration::from_millis(50);
@@ -142,7 +143,7 @@ impl Server {
                     continue;
                 }
             };
-            let frame: Arc<[u8]> = message::frame(&message).into();
+            let frame: Arc<[u8]> = framing::frame(&message).into();
             for outbox in outboxes.iter().flatten() {
                 outbox.send(Outgoing::Frame(frame.clone())).ok();
             }

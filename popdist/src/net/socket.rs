@@ -21,10 +21,8 @@ use tokio::io::{Interest, unix::AsyncFd};
 use super::{Address, fork::CloseOnFork};
 use crate::{
     config::random_bytes,
-    protocol::{
-        handshake::{self, Greeting, Key, Proof, Refusal, Role},
-        message,
-    },
+    framing,
+    protocol::handshake::{self, Greeting, Key, Proof, Refusal, Role},
 };
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -149,14 +147,14 @@ impl Socket {
     }
 
     pub async fn send(&self, message: &impl Serialize) -> io::Result<()> {
-        self.write_all(&message::frame(message)).await
+        self.write_all(&framing::frame(message)).await
     }
 
     /// Not cancel safe.
     pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
-        let mut body = vec![0; message::body_length(self.read_array().await?)?];
+        let mut body = vec![0; framing::body_length(self.read_array().await?)?];
         self.read_exact(&mut body).await?;
-        message::parse(&body)
+        framing::parse(&body)
     }
 
     pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {

@@ -1,14 +1,11 @@
-//! Control messages: a little-endian `u32` length, then bincode.
+//! The control messages. Each travels as one frame of [`crate::framing`].
 
-use std::{io, net::IpAddr};
+use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 
 use super::call::Call;
 use crate::{Failure, Transport};
-
-/// Room for the roster of the largest job.
-const FRAME_BYTES_MAX: usize = 16 << 20;
 
 /// An instance's first message to the coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,27 +119,4 @@ pub enum Answer {
     Accepted,
     /// Both ends dialled, and the other connection is the one to keep.
     Crossed,
-}
-
-pub fn frame(message: &impl Serialize) -> Vec<u8> {
-    let body = bincode::serde::encode_to_vec(message, bincode::config::standard())
-        .expect("control messages are plain data");
-    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
-}
-
-/// The length of the body that follows `prefix`.
-pub fn body_length(prefix: [u8; 4]) -> io::Result<usize> {
-    match u32::from_le_bytes(prefix) as usize {
-        length @ ..=FRAME_BYTES_MAX => Ok(length),
-        length => Err(io::Error::other(format!("a frame of {length} bytes"))),
-    }
-}
-
-pub fn parse<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
-    let config = bincode::config::standard().with_limit::<FRAME_BYTES_MAX>();
-    match bincode::serde::decode_from_slice(body, config) {
-        Ok((message, used)) if used == body.len() => Ok(message),
-        Ok(_) => Err(io::Error::other("bytes are left over in a frame")),
-        Err(problem) => Err(io::Error::other(problem)),
-    }
 }
