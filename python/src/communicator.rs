@@ -104,8 +104,15 @@ impl Communicator {
         in_place!(self, py, buffer, reduce_scatter(op)).map(drop)
     }
 
+    /// The root's array may be read-only, so it is never borrowed as an output.
     fn broadcast(&self, py: Python, mut buffer: Buffer, root: usize) -> PyResult<()> {
-        in_place!(self, py, buffer, broadcast(root))
+        if root != self.inner.index() {
+            return in_place!(self, py, buffer, broadcast(root));
+        }
+        with_type!(buffer, T => {
+            let input = buffer.as_input::<T>(None)?;
+            block_on(py, self.timeout, || self.inner.broadcast_from(&input))
+        })
     }
 
     fn all_gather(&self, py: Python, input: Buffer, mut output: Buffer) -> PyResult<()> {

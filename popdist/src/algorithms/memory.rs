@@ -23,6 +23,8 @@ impl Memory<'_> {
 
     pub(super) fn write(&mut self, span: Span) -> &mut [u8] {
         match span.region {
+            // The root of a broadcast receives headers, with no bytes after them.
+            Region::Input if span.len == 0 => &mut [],
             Region::Input => unreachable!("no algorithm writes to the input"),
             Region::Output => &mut self.output[span.range()],
             Region::Scratch => &mut self.scratch[span.range()],

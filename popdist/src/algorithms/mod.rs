@@ -53,6 +53,7 @@ pub enum Collective<'a> {
     },
     /// In place: each block is already where it belongs in its owner's output.
     AllGather(Blocks<'a>),
+    /// The root only reads its input, and the others only write their output.
     Broadcast {
         root: usize,
         bytes: usize,
@@ -120,8 +121,17 @@ pub fn plan(
         Collective::AllGatherSegments { segments } => {
             return algorithms.ring(Rows::SINGLE, segments, false, Reach::Everyone);
         }
-        Collective::AllGather(blocks) => return algorithms.all_gather(|p| blocks.boundary(p)),
-        Collective::Broadcast { root, bytes } => return algorithms.all_gather(only(root, bytes)),
+        Collective::AllGather(blocks) => {
+            return algorithms.all_gather(Region::Output, |p| blocks.boundary(p));
+        }
+        Collective::Broadcast { root, bytes } => {
+            let region = if team.me == root {
+                Region::Input
+            } else {
+                Region::Output
+            };
+            return algorithms.all_gather(region, only(root, bytes));
+        }
         Collective::Gather { root, blocks } => algorithms.gather(root, blocks),
         Collective::Scatter { root, bytes } => algorithms.scatter(root, bytes),
         Collective::AllToAll { bytes } => algorithms.all_to_all(bytes),
@@ -270,17 +280,17 @@ impl Algorithms<'_, '_> {
         ring.plan(self.planner, segments)
     }
 
-    fn all_gather(&mut self, boundary: impl Fn(usize) -> usize) -> Result<()> {
+    fn all_gather(&mut self, region: Region, boundary: impl Fn(usize) -> usize) -> Result<()> {
         let team = self.team;
         let lengths = || (0..team.size()).map(|p| boundary(p + 1) - boundary(p));
         if team.size() <= 2 || lengths().all(|bytes| bytes <= team.tuning.small_bytes) {
-            doubling::all_gather(self.planner, team, Region::Output, boundary);
+            doubling::all_gather(self.planner, team, region, boundary);
             return Ok(());
         }
         if lengths().any(|bytes| bytes == 0) {
             agree(self.planner, team);
         }
-        ring::circulate(self.planner, team, boundary)
+        ring::circulate(self.planner, team, region, boundary)
     }
 
     fn gather(&mut self, root: usize, blocks: Blocks) {

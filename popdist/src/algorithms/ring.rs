@@ -186,11 +186,12 @@ impl Ring<'_> {
     }
 }
 
-/// Passes each position's block of the output to all others. Block p is
+/// Passes each position's block of `region` to all others. Block p is
 /// `boundary(p)..boundary(p + 1)`.
 pub fn circulate(
     planner: &mut Planner,
     team: &Team,
+    region: Region,
     boundary: impl Fn(usize) -> usize,
 ) -> Result<()> {
     let block = |position| boundary(position)..boundary(position + 1);
@@ -202,7 +203,7 @@ pub fn circulate(
             let in_wave = part(&block(team.behind(hop)), wave, waves);
             let pieces = in_wave.len().div_ceil(team.tuning.piece_bytes);
             for index in 0..pieces {
-                let piece = Region::Output.span(part(&in_wave, index, pieces));
+                let piece = region.span(part(&in_wave, index, pieces));
                 if hop == 0 {
                     planner.send_at_once(next, piece);
                     continue;

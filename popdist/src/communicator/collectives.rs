@@ -65,6 +65,22 @@ impl Communicator {
         self.broadcast_as(Kind::Broadcast, buffer, root)
     }
 
+    /// The root's side of a [`broadcast`](Self::broadcast), for a buffer that it cannot write to.
+    /// The other members call `broadcast` with this member as the root.
+    ///
+    /// ```
+    /// # let communicator = popdist::init()?;
+    /// static SHAPE: [i32; 2] = [28, 28];
+    /// match communicator.index() {
+    ///     0 => communicator.broadcast_from(&SHAPE)?,
+    ///     _ => communicator.broadcast(&mut [0i32; 2], 0)?,
+    /// }
+    /// # Ok::<(), popdist::Error>(())
+    /// ```
+    pub fn broadcast_from<T: Element>(&self, buffer: &[T]) -> Result<()> {
+        self.broadcast_from_as(Kind::Broadcast, buffer)
+    }
+
     /// Fills `output` with every member's `input`, in member order.
     ///
     /// ```
@@ -121,6 +137,9 @@ impl Communicator {
         buffer: &mut [T],
         root: usize,
     ) -> Result<()> {
+        if root == self.index() {
+            return self.broadcast_from_as(kind, buffer);
+        }
         let call = self.rooted::<T>(kind, buffer.len(), root)?;
         let bytes = size_of_val(buffer);
         self.collective(
@@ -129,6 +148,13 @@ impl Communicator {
             &[],
             cast_slice_mut(buffer),
         )
+    }
+
+    fn broadcast_from_as<T: Element>(&self, kind: Kind, buffer: &[T]) -> Result<()> {
+        let (root, bytes) = (self.index(), size_of_val(buffer));
+        let call = self.rooted::<T>(kind, buffer.len(), root)?;
+        let collective = Collective::Broadcast { root, bytes };
+        self.collective(call, collective, cast_slice(buffer), &mut [])
     }
 
     pub(super) fn all_gather_as<T: Element>(

@@ -143,6 +143,7 @@ impl Case {
                 let output = [blank(me), own(), blank(self.instances - me - 1)].concat();
                 (Collective::AllGather(Blocks::Even(bytes)), vec![], output)
             }
+            Kind::Broadcast if me == root => (Collective::Broadcast { root, bytes }, own(), vec![]),
             Kind::Broadcast => (Collective::Broadcast { root, bytes }, vec![], own()),
             Kind::Gather => {
                 let blocks = Blocks::Even(bytes);
@@ -196,7 +197,7 @@ impl Case {
                 }
                 Kind::AllGather => vec![(0, self.rows(|from| from))],
                 Kind::Gather if me == self.root => vec![(0, self.rows(|from| from))],
-                Kind::Broadcast => vec![(0, self.row(self.root))],
+                Kind::Broadcast if me != self.root => vec![(0, self.row(self.root))],
                 Kind::Scatter => vec![(0, self.row(self.root + me))],
                 Kind::AllToAll => vec![(0, self.rows(|from| 100 * from + me))],
                 _ => vec![],
