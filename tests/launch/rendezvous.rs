@@ -122,6 +122,16 @@ fn bad_input_is_reported_once_and_not_retried() {
 }
 
 #[test]
+fn shared_memory_that_a_limit_forbids_is_named_and_not_retried() {
+    let options = "-n 2 --transport shm --max-restarts 3";
+    let script = format!(r#"ulimit -f 1000; exec "$0" {options} {SHORT_TRAINING}"#);
+    let job = from_shell(&script)
+        .run()
+        .fails_once_with("no shared memory (the file size limit is too low)");
+    assert!(!job.stderr.contains("restart"), "{}", job.stderr);
+}
+
+#[test]
 fn many_instances_all_reduce_under_the_usual_limit_of_open_files() {
     let launcher = from_shell(r#"ulimit -n 1024; exec "$0" -n 256 --timeout 100 "$@""#);
     let job = job_of_this_test(launcher, "program").succeeds();

@@ -183,6 +183,10 @@ impl Mesh {
                     Ok(None)
                 }
                 Err(error) if is_gone(&error) => Ok(None),
+                // The limit that forbids shared memory would be the same after a restart.
+                Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                    Err(Error::Config(error.to_string()))
+                }
                 Err(cause) => Err(Error::io(format!("connect to instance {peer}"), cause)),
             };
             mesh.settle(lane, peer, outcome, |slot| matches!(slot, Slot::Dialling));
@@ -222,9 +226,8 @@ impl Mesh {
     async fn connect_by_memory(&self, lane: u64, peer: usize) -> io::Result<Box<Channel>> {
         let bytes = ShmChannel::memory_bytes(self.ring_bytes(peer));
         let (memory, file) = Mapping::create(bytes).map_err(|cause| {
-            io::Error::other(format!(
-                "no shared memory ({cause}): use transport auto or tcp"
-            ))
+            let problem = format!("no shared memory ({cause}): use transport auto or tcp");
+            io::Error::new(cause.kind(), problem)
         })?;
         let address = unix_address(self.peers[peer].endpoint.socket);
         let socket = self.greet(&[address], lane, peer).await?;

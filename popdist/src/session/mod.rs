@@ -137,14 +137,14 @@ impl Session {
             return error;
         }
         let message = format!("instance {}: {error}", self.index());
-        let failure = Failure::new(FailureKind::Mismatch, self.index(), message);
-        let failure = match error {
-            Error::Usage(_) => failure,
-            _ => Failure {
-                kind: FailureKind::Died,
-                ..failure
-            },
+        // The kind decides whether a launcher shows the message, and whether it restarts the job.
+        let kind = match error {
+            Error::Usage(_) => FailureKind::Mismatch,
+            Error::Config(_) => FailureKind::BadInput,
+            Error::Io { .. } => FailureKind::Error,
+            Error::Interrupted | Error::Failed(_) => FailureKind::Died,
         };
+        let failure = Failure::new(kind, self.index(), message);
         match self.fail(failure.clone()).0 {
             first if first != failure && matches!(error, Error::Io { .. }) => Error::Failed(first),
             _ => error,

@@ -29,7 +29,8 @@ impl Mapping {
         // Going past this limit would raise SIGXFSZ.
         let limit = getrlimit(Resource::Fsize).current;
         if limit.is_some_and(|limit| limit < len as u64) {
-            return Err(io::Error::other("the file size limit is too low"));
+            let problem = "the file size limit is too low";
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
         }
         let file = fs::memfd_create("popdist", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         // A shortage shows here as an error, and not later as SIGBUS.

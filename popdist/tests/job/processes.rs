@@ -205,7 +205,9 @@ fn short_shared_memory_means_tcp_or_a_clear_error() {
         assert_eq!(process.finish(), (Some(0), "tcp\n".into()));
     }
     let mut processes = start(&configs(2, 2, Transport::Shm), "no shared memory");
-    assert_all_fail_with(&mut processes, "no shared memory");
+    let (statuses, errors): (Vec<_>, String) = processes.iter_mut().map(Process::finish).unzip();
+    assert_eq!(statuses, [Some(1); 2]);
+    assert_eq!(errors.matches("no shared memory").count(), 1, "{errors}");
 }
 
 #[test]
