@@ -92,7 +92,7 @@ fn a_host_that_is_not_ready_when_another_fails_keeps_no_process() {
 fn a_host_whose_link_dies_is_named_and_cleans_up_by_itself() {
     let network = Network::new();
     let job = network
-        .poprun("--host a,b -n 2 --timeout 4")
+        .poprun("--host a,b -n 2 --timeout 5")
         .args(WITH_A_DAEMON)
         .start();
     job.wait_for_output("up", 2);
@@ -111,7 +111,7 @@ fn training_carries_on_without_the_host_of_instance_0() {
     let network = Network::new();
     let job = network
         .poprun(&format!(
-            "--host a,b -n 4 --timeout 4 --max-restarts 1 --min-instances 2 {training}"
+            "--host a,b -n 4 --timeout 5 --max-restarts 1 --min-instances 2 {training}"
         ))
         .start();
     job.wait_for_output("epoch", 4);
@@ -153,9 +153,9 @@ fn a_host_that_is_unreachable_or_lacks_the_binary_is_named() {
         .arg(BINARY)
         .run()
         .succeeds();
-    let launch = || {
+    let launch = |options: &str| {
         network
-            .poprun("--host a,b -n 2 --timeout 5 echo started")
+            .poprun(&format!("--host a,b -n 2 {options} echo started"))
             .start()
     };
     let names_b = |job: crate::common::Running| {
@@ -166,9 +166,10 @@ fn a_host_that_is_unreachable_or_lacks_the_binary_is_named() {
         assert_eq!(job.stdout, "");
         job
     };
-    names_b(launch()).says("poprun-rs: not found");
+    names_b(launch("")).says("poprun-rs: not found");
     network.cut("b");
-    names_b(launch());
+    // Logging in to the other host has to fit in this time too.
+    names_b(launch("--timeout 10"));
 }
 
 #[test]

@@ -113,9 +113,18 @@ fn poll<T>(mut check: impl FnMut() -> Option<T>) -> Option<T> {
 }
 
 pub fn all_processes() -> impl Iterator<Item = Pid> {
-    let entries = std::fs::read_dir("/proc")
-        .expect("/proc is mounted")
-        .flatten();
+    ids_in(std::fs::read_dir("/proc").expect("/proc is mounted"))
+}
+
+/// The ids of a process's threads, or none if it has gone.
+pub fn threads_of(pid: Pid) -> impl Iterator<Item = Pid> {
+    std::fs::read_dir(format!("/proc/{pid}/task"))
+        .into_iter()
+        .flat_map(ids_in)
+}
+
+fn ids_in(folder: std::fs::ReadDir) -> impl Iterator<Item = Pid> {
+    let entries = folder.flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
 }
 

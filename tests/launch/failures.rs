@@ -5,7 +5,7 @@ use std::time::Instant;
 use nix::sys::signal::{Signal, kill};
 
 use crate::common::Run;
-use crate::{UP_AND_WAIT, parent_of, shell};
+use crate::{TIMEOUT, UP_AND_WAIT, outlast_the_timeout, shell};
 
 #[test]
 fn the_report_comes_last_and_names_the_first_to_fail() {
@@ -77,9 +77,9 @@ fn an_instance_that_ignores_sigterm_is_killed_after_the_grace_period() {
 #[test]
 fn a_peer_that_sees_a_death_at_once_is_not_blamed_for_it() {
     let folder = tempfile::tempdir().unwrap();
-    nix::unistd::mkfifo(&folder.path().join("link"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    nix::unistd::mkfifo(&folder.path().join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     let script =
-        "if [ $RANK = 1 ]; then exec 3>link; kill -KILL $$; else read word <link; exit 1; fi";
+        "if [ $RANK = 1 ]; then exec 3>pipe; kill -KILL $$; else read word <pipe; exit 1; fi";
     for _ in 0..20 {
         shell("-n 2", script)
             .current_dir(&folder)
@@ -92,10 +92,10 @@ fn a_peer_that_sees_a_death_at_once_is_not_blamed_for_it() {
 #[test]
 fn a_peer_that_lost_its_connection_is_not_blamed_though_it_exits_sooner() {
     let folder = tempfile::tempdir().unwrap();
-    nix::unistd::mkfifo(&folder.path().join("link"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    nix::unistd::mkfifo(&folder.path().join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     let script =
-        "if [ $RANK = 0 ]; then exec 3>link; echo Connection closed by peer >&2; exit 1; fi
-        read word <link; sleep 0.05; echo ValueError >&2; exit 4";
+        "if [ $RANK = 0 ]; then echo $$ >pipe; echo Connection closed by peer >&2; exit 1; fi
+        read peer <pipe; while [ -e /proc/$peer ]; do :; done; echo ValueError >&2; exit 4";
     shell("-n 2", script)
         .current_dir(&folder)
         .run()
@@ -106,35 +106,32 @@ fn a_peer_that_lost_its_connection_is_not_blamed_though_it_exits_sooner() {
 #[test]
 fn a_stopped_instance_is_named_after_the_timeout() {
     let started = Instant::now();
-    let job = shell(
-        "-n 2 --timeout 2",
-        "[ $RANK = 1 ] && kill -STOP $$; sleep 600",
-    )
-    .run();
-    job.exits_with(1)
+    let script = "[ $RANK = 1 ] && kill -STOP $$; sleep 600";
+    shell(&format!("-n 2 --timeout {TIMEOUT}"), script)
+        .run()
+        .exits_with(1)
         .says("instance 1 ")
-        .says("stopped for 2 s");
-    assert!(started.elapsed().as_secs_f64() >= 1.7);
+        .says(&format!("stopped for {TIMEOUT} s"));
+    // The first tick may come at once. A busy machine can only make this longer.
+    assert!(started.elapsed().as_secs() >= u64::from(TIMEOUT - 1));
 }
 
 #[test]
 fn being_quiet_or_finishing_early_is_no_failure() {
-    let job = shell(
-        "-n 2 --timeout 2",
-        "[ $RANK = 0 ] || { sleep 3; echo late; }",
-    )
-    .run()
-    .succeeds();
-    assert_eq!(job.stdout, "[1] late\n");
+    let script = format!("[ $RANK = 0 ] && exit; trap 'echo late; exit 0' USR1; {UP_AND_WAIT}");
+    let job = shell(&format!("-n 2 --timeout {TIMEOUT}"), &script).start();
+    job.wait_for_output("up", 1);
+    outlast_the_timeout();
+    job.signal(Signal::SIGUSR1);
+    assert_eq!(job.finish().succeeds().stdout, "[1] up\n[1] late\n");
 }
 
 #[test]
 fn an_agent_that_is_stopped_is_named_as_a_silent_host() {
-    let job = shell("--timeout 2", UP_AND_WAIT).start();
-    job.wait_for_output("up", 1);
-    kill(parent_of(job.instance(0, 0)), Signal::SIGSTOP).unwrap();
-    job.finish()
+    let script = "kill -STOP $PPID; sleep 600";
+    shell(&format!("--timeout {TIMEOUT}"), script)
+        .run()
         .exits_with(1)
         .says("host localhost")
-        .says("silent for 2 s");
+        .says(&format!("silent for {TIMEOUT} s"));
 }

@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 
 use crate::cleanup::LITTER;
 use crate::common::{Run, poprun};
-use crate::{in_shell, parent_of, shell};
+use crate::{TIMEOUT, in_shell, parent_of, shell};
 
 /// Like ssh, it keeps neither the folder nor the environment. `$HOST` names the host.
 const LOGIN: &str =
@@ -167,7 +167,6 @@ fn input_reaches_instance_0_on_another_host() {
 fn a_host_that_cannot_take_part_is_named_and_nothing_starts() {
     for (fault, message) in [
         ("echo No route to host >&2; exit 255", "No route to host"),
-        ("sleep 600", "silent for 2 s"),
         (
             "echo poprun-rs agent, protocol 99; sleep 600",
             "another version of poprun-rs (protocol 99;",
@@ -177,7 +176,7 @@ fn a_host_that_cannot_take_part_is_named_and_nothing_starts() {
         let launcher = over_with(
             &format!("[ $1 = bad ] && {{ {fault}; }}"),
             "good,bad",
-            "-n 2 --timeout 2",
+            "-n 2",
         );
         let job = in_shell(launcher, "echo started")
             .run()
@@ -199,6 +198,20 @@ fn a_host_that_cannot_take_part_is_named_and_nothing_starts() {
 }
 
 #[test]
+fn a_host_that_never_answers_is_named_and_nothing_starts() {
+    let options = format!("-n 2 --timeout {TIMEOUT}");
+    let job = in_shell(
+        over_with("sleep 600", "localhost,mute", &options),
+        "echo started",
+    )
+    .run()
+    .exits_with(1)
+    .says("host mute ")
+    .says(&format!("silent for {TIMEOUT} s"));
+    assert_eq!(job.stdout, "");
+}
+
+#[test]
 fn a_host_that_loses_its_agent_or_its_guard_is_named_and_cleaned() {
     for generations in [1, 2] {
         let job = in_shell(over("a,b", "-n 2 --grace-period 0.2"), LITTER).start();
@@ -211,7 +224,7 @@ fn a_host_that_loses_its_agent_or_its_guard_is_named_and_cleaned() {
 
 #[test]
 fn another_host_cleans_up_when_the_launcher_goes_silent() {
-    let job = in_shell(over("a", "--timeout 2"), LITTER).start();
+    let job = in_shell(over("a", &format!("--timeout {TIMEOUT}")), LITTER).start();
     job.wait_for_output("up", 3);
     job.signal(Signal::SIGSTOP);
     crate::common::wait_for("the host to clean up", || {

@@ -24,10 +24,29 @@ use nix::sys::socket::sockopt::ReuseAddr;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket};
 use nix::unistd::Pid;
 
-use common::stat_fields;
+use common::{Run, stat_fields};
 
-/// Prints "up" once the script before it has run, then waits, and lets traps run.
-const UP_AND_WAIT: &str = "echo up; while :; do sleep 600 & wait $!; done";
+/// Starts a long-lived child, and waits in a way that lets traps run.
+///
+/// It is the child that prints "up". If the parent did, a test could signal the group while the
+/// child was still being forked, and the child would miss that signal.
+const UP_AND_WAIT: &str =
+    r#"sh -c "echo up; exec sleep 600" & until wait; do :; done; exec sleep 600"#;
+
+/// The `--timeout`, in seconds, of the tests that are about it. All others keep the default.
+/// A healthy process must never go this long without a turn, even on a busy machine.
+const TIMEOUT: u32 = 5;
+
+/// Returns once a job that starts now has run into [`TIMEOUT`].
+///
+/// A launcher counts ticks, which fall behind the clock on a busy machine. So a sleep would not
+/// show that another launcher has had the time to notice a silence.
+fn outlast_the_timeout() {
+    shell(&format!("--timeout {TIMEOUT}"), "kill -STOP $$")
+        .run()
+        .exits_with(1)
+        .says("(--timeout)");
+}
 
 /// Each instance runs `script` in a shell, where `$POPRUN` is the binary.
 fn shell(options: &str, script: &str) -> Command {

@@ -7,7 +7,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use crate::common::{Run, Running};
-use crate::{UP_AND_WAIT, free_port, occupy_port, shell};
+use crate::{TIMEOUT, UP_AND_WAIT, free_port, occupy_port, shell};
 
 fn node(port: u16, rank: u32, options: &str, script: &str) -> Command {
     shell(
@@ -28,7 +28,7 @@ fn nodes_start_in_any_order_with_their_own_counts_and_commands() {
     let port = free_port();
     let script = "$GROUP_RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT";
     let second = node(port, 1, "--nproc_per_node 2", &format!("echo b {script}")).start();
-    std::thread::sleep(std::time::Duration::from_millis(200));
+    second.wait_for_output("waiting for node 0", 1);
     let first = node(port, 0, "--nproc_per_node 1", &format!("echo a {script}"))
         .run()
         .succeeds();
@@ -101,7 +101,7 @@ fn a_node_that_dies_or_goes_silent_is_named_by_the_other() {
             (1, Signal::SIGSTOP),
         ] {
             scope.spawn(move || {
-                let mut jobs = Vec::from(two_nodes("--timeout 3", UP_AND_WAIT));
+                let mut jobs = Vec::from(two_nodes(&format!("--timeout {TIMEOUT}"), UP_AND_WAIT));
                 jobs.iter().for_each(|job| job.wait_for_output("up", 1));
                 jobs[victim].signal(signal);
                 jobs.remove(1 - victim)

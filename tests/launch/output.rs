@@ -6,7 +6,7 @@ use std::process::Stdio;
 use nix::unistd::Pid;
 
 use crate::common::{Run, wait_for};
-use crate::{UP_AND_WAIT, from_shell, parent_of, shell};
+use crate::{TIMEOUT, UP_AND_WAIT, from_shell, outlast_the_timeout, parent_of, shell};
 
 fn peak_memory_kib(pid: Pid) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
@@ -104,13 +104,13 @@ fn a_huge_line_passes_a_slow_reader_in_bounded_memory() {
     const BYTES: u64 = 100_000_000;
     let (reader, writer) = std::io::pipe().unwrap();
     let job = shell(
-        "--no-tags --timeout 2",
+        &format!("--no-tags --timeout {TIMEOUT}"),
         &format!("head -c {BYTES} /dev/zero; sleep 600"),
     )
     .stdout(writer)
     .start();
     let agent = parent_of(job.instance(0, 0));
-    std::thread::sleep(std::time::Duration::from_secs(3));
+    outlast_the_timeout();
     assert_eq!(
         std::io::copy(&mut (&reader).take(BYTES), &mut std::io::sink()).unwrap(),
         BYTES

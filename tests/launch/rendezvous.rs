@@ -3,9 +3,10 @@
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
-use crate::common::{Finished, Run, Running, poprun, wait_for};
-use crate::{free_port, from_shell, shell, state_of};
+use crate::common::{Finished, Run, Running, poprun, threads_of, wait_for};
+use crate::{TIMEOUT, free_port, from_shell, outlast_the_timeout, shell, state_of};
 
 const SHORT_TRAINING: &str = "train --max-steps 3 --json";
 
@@ -72,7 +73,11 @@ fn the_peers_of_a_killed_instance_say_nothing() {
 
 #[test]
 fn a_program_that_is_stopped_below_a_wrapper_is_named() {
-    let job = shell("-n 2 --timeout 2", "$POPRUN train --epochs 1000000; true").start();
+    let job = shell(
+        &format!("-n 2 --timeout {TIMEOUT}"),
+        "$POPRUN train --epochs 1000000; true",
+    )
+    .start();
     job.wait_for_output("epoch", 2);
     kill(
         *job.processes_with(&["RANK=1"]).last().unwrap(),
@@ -84,12 +89,14 @@ fn a_program_that_is_stopped_below_a_wrapper_is_named() {
 
 #[test]
 fn a_suspended_training_job_resumes_without_a_timeout() {
-    let job = endless_training("-n 2 --timeout 2 --collective-timeout 2");
+    let job = endless_training(&format!(
+        "-n 2 --timeout {TIMEOUT} --collective-timeout {TIMEOUT}"
+    ));
     job.signal(Signal::SIGTSTP);
     wait_for("it to stop", || {
         (state_of(job.pid()) == Some('T')).then_some(())
     });
-    std::thread::sleep(std::time::Duration::from_secs(3));
+    outlast_the_timeout();
     let epochs = (job.stdout() + &job.stderr()).matches("epoch").count();
     job.signal(Signal::SIGCONT);
     job.wait_for_output("epoch", epochs + 10);
@@ -103,12 +110,13 @@ fn training_is_saved_though_ctrl_c_also_ends_the_reader_of_its_output() {
     let mut launcher = poprun("-n 2 train --epochs 1000000 --output run");
     let job = launcher.current_dir(&folder).stdout(writer).start();
     job.wait_for_output("epoch", 1);
-    // Holding the agent back gives the launcher time to see the closed pipe.
+    // The launcher looks for a closed pipe on each tick. Holding the agent back keeps the job
+    // from ending before one has come.
     let agent = crate::parent_of(job.instance(1, 0));
     kill(agent, Signal::SIGSTOP).unwrap();
     job.signal(Signal::SIGINT);
     drop(reader);
-    std::thread::sleep(std::time::Duration::from_millis(400));
+    outlast_the_timeout();
     kill(agent, Signal::SIGCONT).unwrap();
     job.finish().exits_with(130).says("--resume");
 }
@@ -143,6 +151,13 @@ fn many_instances_all_reduce_under_the_usual_limit_of_open_files() {
     );
 }
 
+fn has_thread(pid: Pid, name: &str) -> bool {
+    let is_named = |thread| {
+        std::fs::read_to_string(format!("/proc/{thread}/comm")).is_ok_and(|own| own.trim() == name)
+    };
+    threads_of(pid).any(is_named)
+}
+
 #[test]
 fn the_pods_of_an_indexed_job_start_in_any_order_and_reach_the_same_weights() {
     let expected = poprun(&format!("--num-replicas 4 {SHORT_TRAINING}"))
@@ -161,8 +176,12 @@ fn the_pods_of_an_indexed_job_start_in_any_order_and_reach_the_same_weights() {
             .env("POPDIST_NUM_INSTANCES", "3");
         pod.env("POPDIST_RENDEZVOUS", &rendezvous)
             .env("POPDIST_SECRET", "ours");
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        pod.start()
+        let pod = pod.start();
+        // Instance 0, which holds the rendezvous, starts once the others are looking for it.
+        wait_for("the pod to look for its peers", || {
+            (index == 0 || has_thread(pod.pid(), "popdist-control")).then_some(())
+        });
+        pod
     };
     let [third, second, first] = [2, 1, 0].map(pod).map(|pod| pod.finish().succeeds());
     assert_eq!(first.result()["instances"], 3);

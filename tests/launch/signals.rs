@@ -6,7 +6,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{getpgid, getsid};
 
 use crate::common::{Run, wait_for};
-use crate::{UP_AND_WAIT, from_shell, parent_of, shell, state_of};
+use crate::{TIMEOUT, UP_AND_WAIT, from_shell, outlast_the_timeout, parent_of, shell, state_of};
 
 #[test]
 fn signals_that_end_a_job_reach_every_instance_once() {
@@ -78,25 +78,41 @@ fn a_second_ctrl_c_kills_at_once() {
 
 #[test]
 fn saving_has_a_grace_period_of_its_own() {
+    let traps =
+        "trap '[ $RANK = 1 ] && exit 143; echo saving' TERM; trap 'echo saved; exit 0' USR1";
+    // Its child is to outlive SIGTERM, so that the shell goes on waiting for its traps.
     let script =
-        format!("trap '[ $RANK = 1 ] && exit 143; sleep 0.5; echo saved' TERM; {UP_AND_WAIT}");
-    let job = shell("-n 2 --grace-period 0 --save-grace-period 3", &script).start();
+        format!("{traps}; (trap '' TERM; echo up; exec sleep 600) & until wait; do :; done");
+    let job = shell("-n 2 --grace-period 0 --save-grace-period 3000", &script).start();
     job.wait_for_output("up", 2);
+    let quick = job.instance(1, 0);
+    job.signal(Signal::SIGTERM);
+    job.wait_for_output("saving", 1);
+    wait_for("instance 1 to be reaped", || {
+        state_of(quick).is_none().then_some(())
+    });
+    job.signal(Signal::SIGUSR1);
+    job.wait_for_output("[0] saved", 1);
+}
+
+#[test]
+fn an_instance_that_does_not_save_in_time_is_killed() {
+    let script = format!("trap '' TERM; {UP_AND_WAIT}");
+    let job = shell("--grace-period 3000 --save-grace-period 0.5", &script).start();
+    job.wait_for_output("up", 1);
     let started = Instant::now();
     job.signal(Signal::SIGTERM);
-    let job = job
-        .finish()
+    job.finish()
         .says("instance 0 ")
         .says("did not stop in time");
-    assert!(job.stdout.contains("[0] saved") && started.elapsed() >= Duration::from_secs(3));
+    assert!(started.elapsed() >= Duration::from_millis(500));
 }
 
 #[test]
 fn a_program_keeps_its_grace_period_when_its_wrapper_script_dies() {
-    // A child that starts as the signal arrives can miss it, so none may outlast the grace period.
-    let wait = "echo up; while :; do sleep 0.1; done";
-    let script = format!(r#"sh -c 'trap "sleep 0.6; echo saved; exit" TERM; {wait}'; true"#);
-    let job = shell("--grace-period 100", &script).start();
+    // Saving takes longer than the 250 ms that any other leftover process would get.
+    let program = format!(r#"trap "sleep 0.6; echo saved; exit" TERM; {UP_AND_WAIT}"#);
+    let job = shell("--grace-period 100", &format!("sh -c '{program}'; true")).start();
     job.wait_for_output("up", 1);
     job.signal(Signal::SIGTERM);
     assert!(job.finish().stdout.contains("saved"));
@@ -129,7 +145,7 @@ fn nohup_is_respected() {
 
 #[test]
 fn ctrl_z_stops_the_whole_job_and_fg_resumes_it_without_a_timeout() {
-    let launcher = crate::hosts::over("localhost,far", "-n 2 --timeout 2");
+    let launcher = crate::hosts::over("localhost,far", &format!("-n 2 --timeout {TIMEOUT}"));
     let script = "trap 'exit 0' USR1; setsid sh -c 'echo up; exec sleep 600' & wait";
     let job = crate::in_shell(launcher, script).start();
     job.wait_for_output("up", 2);
@@ -144,10 +160,11 @@ fn ctrl_z_stops_the_whole_job_and_fg_resumes_it_without_a_timeout() {
 
     killpg(job.pid(), Signal::SIGTSTP).unwrap();
     wait_for("the job to stop", || are_all(true));
-    std::thread::sleep(Duration::from_secs(3));
+    outlast_the_timeout();
     killpg(job.pid(), Signal::SIGCONT).unwrap();
     wait_for("the job to resume", || are_all(false));
-    std::thread::sleep(Duration::from_millis(500));
+    // A launcher or an agent that had counted the pause would end the job on its next tick.
+    outlast_the_timeout();
     job.signal(Signal::SIGUSR1);
     assert_eq!(job.finish().succeeds().stderr, "");
 }

@@ -155,12 +155,8 @@ fn every_survivor_names_a_killed_instance_whose_child_lives_on() {
         let mut processes = looping(&configs(5, 5, transport));
         let killed = processes.remove(victim);
         killed.signal(Signal::SIGKILL);
-        let since = Instant::now();
+        // Had only a timeout noticed, the error would call the instance silent.
         assert_all_fail_with(&mut processes, &format!("instance {victim} died"));
-        assert!(
-            since.elapsed() < Duration::from_secs(20),
-            "only a timeout noticed"
-        );
     }
 }
 
@@ -170,13 +166,14 @@ fn a_stopped_instance_is_named_but_a_stopped_job_carries_on() {
         let mut configs = configs(3, 3, Transport::Auto);
         configs
             .iter_mut()
-            .for_each(|c| c.timeout = Duration::from_secs(3));
+            .for_each(|c| c.timeout = Duration::from_secs(5));
         let mut processes = looping(&configs);
         processes.iter().for_each(|p| p.signal(Signal::SIGSTOP));
-        std::thread::sleep(Duration::from_millis(3500));
+        // The pause has to outlast the timeout by the clock. A longer one does no harm.
+        std::thread::sleep(Duration::from_millis(5500));
         let _stopped = processes.remove(victim);
-        processes.iter().for_each(|p| p.signal(Signal::SIGCONT));
         let since = Instant::now();
+        processes.iter().for_each(|p| p.signal(Signal::SIGCONT));
         assert_all_fail_with(
             &mut processes,
             &format!("instance {victim} has been silent"),
