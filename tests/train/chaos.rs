@@ -1,21 +1,31 @@
 //! Seeded faults in real processes. Each trial must end with the undisturbed run's weights, resume
 //! from no earlier than the last checkpoint before the fault, and leave no process.
 //!
+//! A trial runs once. Its job has no last step until the fault has struck, so however late the test
+//! gets its turn, the job cannot finish first.
+//!
 //! `POPRUN_CHAOS_SEEDS=17..18 cargo test --test train chaos::many -- --ignored --nocapture` repeats one.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::process::Command;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::common::{Run, Running, wait_for};
+use crate::common::{BINARY, Running, poprun, stat_fields, threads_of, wait_for};
 use crate::harness::{SMALL, Sandbox, count, file_names, find_instance, hash, watch};
 use crate::network::Network;
 
-const STEPS: u64 = 150;
+/// Where a job ends, unless it had come close to that when the fault struck.
+const USUAL_STEPS: u64 = 150;
+/// The file in which the test tells a restarted job its last step.
+const LAST_STEP_FILE: &str = "last-step";
 const PRECISIONS: [&str; 2] = ["--precision f32", "--precision f16 --stochastic-rounding"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,6 +57,14 @@ const FAULTS: [Fault; 10] = [
     Fault::CutLink,
 ];
 
+/// What came of a job that met its fault.
+struct Outcome {
+    result: Value,
+    /// The newest checkpoint before the fault.
+    saved: u64,
+    last_step: u64,
+}
+
 #[derive(Debug)]
 struct Trial {
     fault: Fault,
@@ -77,52 +95,78 @@ impl Trial {
         }
     }
 
+    /// A job that goes on for ever, unless `--max-steps` is added.
     fn job(&self) -> String {
         let precision = PRECISIONS[self.precision];
-        format!("{SMALL} {precision} --max-steps {STEPS} --checkpoint-every 10 --output run")
+        format!("{SMALL} {precision} --epochs 1000000 --checkpoint-every 10 --output run")
     }
 
-    fn launch(&self) -> String {
+    /// How many starts of the job a fault ends.
+    fn faults(&self) -> u64 {
+        1 + u64::from(matches!(self.fault, Fault::Instance(_, Moment::Restart)))
+    }
+
+    fn launch_options(&self) -> String {
         let Self {
             instances,
             transport,
             ..
         } = *self;
         let least = if self.shrinks { 1 } else { instances };
-        // Silence is the only sign of a stopped process. On a busy machine a short timeout also
-        // ends healthy instances, which the spare restarts absorb.
-        let timeout = if matches!(self.fault, Fault::Instance(Signal::SIGSTOP, _)) {
-            2
-        } else {
-            120
+        // Silence is the only sign of a stopped process.
+        let timeout = match self.fault {
+            Fault::Instance(Signal::SIGSTOP, _) => 5,
+            _ => 120,
         };
         format!(
-            "--num-replicas 4 --num-instances {instances} --transport {transport} --timeout {timeout} --max-restarts 8 --min-instances {least}"
+            "--num-replicas 4 --num-instances {instances} --transport {transport} \
+             --timeout {timeout} --max-restarts {} --min-instances {least}",
+            self.faults()
         )
     }
 
-    /// Gives `None` if the job ended before the fault could strike.
-    fn run(&self) -> Option<()> {
+    /// Starts the job through a script. After the last fault, that waits to be told the last step.
+    fn start(&self, sandbox: &Sandbox, mut launcher: Command) -> Running {
+        let script = format!(
+            r#"if [ $POPDIST_RESTART_COUNT -ge {} ]; then
+                until [ -s "$1" ]; do sleep 0.01; done
+                read steps <"$1"
+            fi
+            exec "$0" {} ${{steps:+--max-steps $steps}}"#,
+            self.faults(),
+            self.job()
+        );
+        launcher.args(["--no-tags", "sh", "-c", &script, BINARY]);
+        sandbox.spawn(launcher.arg(sandbox.path(LAST_STEP_FILE)))
+    }
+
+    fn run(&self) {
         let sandbox = Sandbox::new();
-        let (result, saved) = match self.fault {
-            Fault::Instance(signal, moment) => self.lose_instance(&sandbox, signal, moment)?,
-            Fault::KilledLauncher => self.lose_launcher(&sandbox)?,
-            Fault::CutLink => self.lose_link(&sandbox)?,
+        let Outcome {
+            result,
+            saved,
+            last_step,
+        } = match self.fault {
+            Fault::Instance(signal, moment) => self.lose_instance(&sandbox, signal, moment),
+            Fault::KilledLauncher => self.lose_launcher(&sandbox),
+            Fault::CutLink => self.lose_host(&sandbox),
         };
-        assert_eq!(hash(&result), self.undisturbed_hash());
+        assert_eq!(hash(&result), self.undisturbed_hash(last_step));
         assert!(
             count(&result, "resumed_from_step") >= saved,
             "step {saved} was saved: {result}"
         );
-        sandbox.assert_each_step_once("run", STEPS);
-        Some(())
+        sandbox.assert_each_step_once("run", last_step);
     }
 
-    fn undisturbed_hash(&self) -> &str {
-        static HASHES: [OnceLock<String>; 2] = [const { OnceLock::new() }; 2];
-        HASHES[self.precision].get_or_init(|| {
-            hash(&Sandbox::new().result(&format!("--num-replicas 4 {}", self.job())))
-        })
+    fn undisturbed_hash(&self, steps: u64) -> String {
+        static HASHES: Mutex<BTreeMap<(usize, u64), String>> = Mutex::new(BTreeMap::new());
+        let line = format!("--num-replicas 4 {} --max-steps {steps}", self.job());
+        let mut hashes = HASHES.lock().unwrap();
+        let known = hashes.entry((self.precision, steps));
+        known
+            .or_insert_with(|| hash(&Sandbox::new().result(&line)))
+            .clone()
     }
 
     /// Waits for the trial's moment in the middle of training, and gives the step that is saved.
@@ -132,88 +176,115 @@ impl Trial {
         sandbox.saved_step("run")
     }
 
-    fn lose_instance(
-        &self,
-        sandbox: &Sandbox,
-        signal: Signal,
-        moment: Moment,
-    ) -> Option<(serde_json::Value, u64)> {
-        let mut job = sandbox.start(&format!("{} {}", self.launch(), self.job()));
-        let mut victim = find_instance(&mut job, self.victim, 0)?;
+    fn lose_instance(&self, sandbox: &Sandbox, signal: Signal, moment: Moment) -> Outcome {
+        let mut job = self.start(sandbox, poprun(&self.launch_options()));
+        let mut victim = instance(&mut job, self.victim, 0);
         let mut saved = 0;
         if moment != Moment::StartUp {
             saved = self.mid_run(sandbox, &mut job);
         }
+        let mut stopped_writer = None;
         match moment {
             Moment::StartUp => std::thread::sleep(self.delay),
             // Within a step, every other instance is waiting for a stopped one in a collective.
             Moment::Collective => {
-                kill(victim, Signal::SIGSTOP).ok()?;
+                kill(victim, Signal::SIGSTOP).unwrap();
                 std::thread::sleep(self.delay);
             }
             Moment::CheckpointWrite => {
-                let writer = find_instance(&mut job, 0, 0)?;
-                watch(&mut job, || stop_in_a_write(sandbox, writer))?;
+                let writer = instance(&mut job, 0, 0);
+                watch(&mut job, || stop_in_a_write(sandbox, writer))
+                    .unwrap_or_else(|| panic!("the job ended early:\n{}", job.stderr()));
                 saved = sandbox.saved_step("run");
-                if writer != victim {
-                    kill(victim, signal).ok()?;
-                    let _ = kill(writer, Signal::SIGCONT);
-                }
+                stopped_writer = Some(writer).filter(|&writer| writer != victim);
             }
             Moment::Restart => {
-                kill(victim, Signal::SIGKILL).ok()?;
-                victim = find_instance(&mut job, self.victim / 2, 1)?;
+                kill(victim, Signal::SIGKILL).unwrap();
+                victim = instance(&mut job, self.victim / 2, 1);
                 std::thread::sleep(self.delay);
             }
         }
-        let _ = kill(victim, signal);
-        let result = job.finish().succeeds().result();
-        let restarts = count(&result, "restarts");
-        if self.shrinks && restarts > 0 {
-            assert!(
-                count(&result, "instances") < self.instances as u64,
-                "{result}"
-            );
+        kill(victim, signal).unwrap();
+        if let Some(writer) = stopped_writer {
+            // The launcher may have ended it already.
+            let _ = kill(writer, Signal::SIGCONT);
         }
-        (restarts > u64::from(moment == Moment::Restart)).then_some((result, saved))
+        let last_step = set_last_step(sandbox);
+        let result = job.finish().succeeds().result();
+        assert_eq!(count(&result, "restarts"), self.faults(), "{result}");
+        let left_out = if self.shrinks { self.faults() } else { 0 };
+        assert_eq!(
+            count(&result, "instances"),
+            self.instances as u64 - left_out,
+            "{result}"
+        );
+        Outcome {
+            result,
+            saved,
+            last_step,
+        }
     }
 
-    fn lose_launcher(&self, sandbox: &Sandbox) -> Option<(serde_json::Value, u64)> {
-        let mut job = sandbox.start(&format!("{} {}", self.launch(), self.job()));
+    fn lose_launcher(&self, sandbox: &Sandbox) -> Outcome {
+        let mut job = sandbox.start(&format!("{} {}", self.launch_options(), self.job()));
         let saved = self.mid_run(sandbox, &mut job);
-        job.child.try_wait().unwrap().is_none().then_some(())?;
         job.signal(Signal::SIGKILL);
+        job.child.wait().unwrap();
+        let last_step = set_last_step(sandbox);
         // The old instances may not have gone yet.
         let layout = format!("--num-replicas 4 --num-instances {}", self.victim + 1);
-        let result = sandbox.result(&format!("{layout} {} --resume", self.job()));
-        (job.finish().status < 0).then_some((result, saved))
+        let line = format!("{layout} {} --max-steps {last_step} --resume", self.job());
+        let result = sandbox.result(&line);
+        job.finish().exits_with(-9);
+        Outcome {
+            result,
+            saved,
+            last_step,
+        }
     }
 
     /// The host that is cut off still reaches the run folder, and may hold its lock.
-    fn lose_link(&self, sandbox: &Sandbox) -> Option<(serde_json::Value, u64)> {
+    fn lose_host(&self, sandbox: &Sandbox) -> Outcome {
         let network = Network::new();
-        let launch = format!(
-            "--host a,b -n {} --num-replicas 4 --timeout 4",
+        // An instance may be found silent before its host is, which takes a second restart.
+        let launcher = network.poprun(&format!(
+            "--host a,b -n {} --num-replicas 4 --timeout 5 --max-restarts 2 --min-instances 1",
             self.instances
-        );
-        let launch = format!("{launch} --max-restarts 8 --min-instances 1");
-        std::fs::create_dir(sandbox.path("run")).unwrap();
+        ));
+        fs::create_dir(sandbox.path("run")).unwrap();
         std::os::unix::fs::symlink(sandbox.path("run"), network.folder().join("run")).unwrap();
-        let mut job = network.poprun(&format!("{launch} {}", self.job())).start();
+        let mut job = self.start(sandbox, launcher);
         let saved = self.mid_run(sandbox, &mut job);
         network.cut(["a", "b"][self.victim % 2]);
+        let last_step = set_last_step(sandbox);
         // The launcher cannot wait for that host, which ends its own processes.
         wait_for("every host to clean up", || {
             job.processes().is_empty().then_some(())
         });
         let result = job.finish().succeeds().result();
-        (count(&result, "restarts") > 0).then_some(())?;
         assert!(
             count(&result, "instances") < self.instances as u64,
             "{result}"
         );
-        Some((result, saved))
+        Outcome {
+            result,
+            saved,
+            last_step,
+        }
     }
+}
+
+#[track_caller]
+fn instance(job: &mut Running, index: usize, restarts: usize) -> Pid {
+    find_instance(job, index, restarts)
+        .unwrap_or_else(|| panic!("the job ended early:\n{}", job.stderr()))
+}
+
+/// Picks a last step well beyond any that the struck job can have reached, and tells the restart.
+fn set_last_step(sandbox: &Sandbox) -> u64 {
+    let last_step = (sandbox.saved_step("run") + 30).next_multiple_of(USUAL_STEPS);
+    fs::write(sandbox.path(LAST_STEP_FILE), format!("{last_step}\n")).unwrap();
+    last_step
 }
 
 /// Leaves `writer` stopped if it has half written a checkpoint.
@@ -226,12 +297,15 @@ fn stop_in_a_write(sandbox: &Sandbox, writer: Pid) -> Option<()> {
             .any(|staged| staged.ends_with(".partial"))
     };
     is_writing().then_some(())?;
-    kill(writer, Signal::SIGSTOP).ok()?;
-    std::thread::sleep(Duration::from_millis(5));
+    kill(writer, Signal::SIGSTOP).unwrap();
+    let is_stopped = |thread| stat_fields(thread).is_none_or(|fields| fields[0] == "T");
+    wait_for("the writer to stop", || {
+        threads_of(writer).all(is_stopped).then_some(())
+    });
     if is_writing() {
         return Some(());
     }
-    let _ = kill(writer, Signal::SIGCONT);
+    kill(writer, Signal::SIGCONT).unwrap();
     None
 }
 
@@ -239,13 +313,8 @@ fn run_trials(seeds: Range<u64>) {
     let mut failed = Vec::new();
     for seed in seeds.clone() {
         let trial = Trial::new(seed);
-        let outcome = std::panic::catch_unwind(|| {
-            (1..=20)
-                .find(|_| trial.run().is_some())
-                .expect("the job always ended before the fault")
-        });
-        match outcome {
-            Ok(tries) => println!("seed {seed} passed (struck on try {tries}): {trial:?}"),
+        match std::panic::catch_unwind(|| trial.run()) {
+            Ok(()) => println!("seed {seed} passed: {trial:?}"),
             Err(_) => {
                 println!("seed {seed} FAILED: {trial:?}");
                 failed.push(seed);
