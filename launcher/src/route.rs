@@ -15,7 +15,8 @@ use crate::sys::network::{interfaces, listen_everywhere, network_id};
 /// The head start of each address over the next in line.
 const STAGGER: Duration = Duration::from_millis(100);
 
-/// A port of the launcher's that answers with `token`, to try its addresses on.
+/// A port on which the launcher answers with `token`. An agent connects to it at each of
+/// `addresses`, to find one that leads to the launcher.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ProbeTarget {
     pub addresses: Vec<IpAddr>,

@@ -1,7 +1,7 @@
-//! Copies into and out of memory that another core has just used.
+//! Copying into and out of memory that another core has just used.
 //!
-//! The C library's `rep movsb` does not ask for such lines early enough, and on some CPUs it is
-//! ten times slower between a page-aligned ring and what `malloc` returns.
+//! The C library copies with `rep movsb`, which does not prefetch such cache lines early enough. On
+//! some CPUs it is also ten times slower between a page-aligned ring and memory from `malloc`.
 
 /// Asks for `bytes` to be brought into the cache.
 #[inline(always)]
@@ -26,8 +26,8 @@ pub fn copy(target: &mut [u8], source: &[u8]) {
     target.copy_from_slice(source);
 }
 
-/// Like [`copy`], but past the cache. That is slower than a nearby core's cache, and much faster
-/// than a distant one's.
+/// Like [`copy`], but writes straight to memory and not to the cache. The reader then gets the
+/// bytes more slowly than from a nearby core's cache, but much faster than from a distant core's.
 pub fn stream(target: &mut [u8], source: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if target.as_ptr().addr().is_multiple_of(64) && is_x86_feature_detected!("avx2") {
@@ -70,7 +70,8 @@ fn copy_ahead(target: &mut [u8], source: &[u8]) {
     let (sources, source_rest) = source.as_chunks::<64>();
     assert_eq!(targets.len(), sources.len());
     for (line, source) in sources.iter().enumerate() {
-        // Lines past the end may be the other core's to work on.
+        // Prefetching stops at the end of the buffer, since the other core may be working on the
+        // lines after it.
         let ahead = (line + AHEAD).min(sources.len() - 1);
         // SAFETY: a prefetch changes nothing but the cache.
         unsafe {

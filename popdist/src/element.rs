@@ -104,7 +104,8 @@ impl fmt::Display for Reduction {
     }
 }
 
-/// Which buffer holds the left operand. It decides between two NaNs, and between 0 and -0.
+/// Which buffer holds the left operand. That affects the result only if both are NaN, or if a
+/// minimum or maximum compares 0 with -0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Left {
     Source,
@@ -188,8 +189,8 @@ fn ordered<T: Arithmetic>(target: &mut [u8], source: &[u8], left: Left, f: impl 
     }
 }
 
-/// The source is usually in another core's cache and the target in memory, so both are asked for
-/// early.
+/// Combines `source` into `target`. The source is usually in another core's cache and the target in
+/// main memory, so both are prefetched.
 #[inline(always)]
 fn update<T: Arithmetic>(target: &mut [u8], source: &[u8], f: impl Fn(T, T) -> T) {
     const BLOCK: usize = 256;

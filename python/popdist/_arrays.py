@@ -15,7 +15,10 @@ REDUCIBLE = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "uin
 
 
 def buffer(array: Array) -> tuple[int, int, str]:
-    """`array` comes from `readable` or `writable`, and the caller keeps it alive."""
+    """Describes the memory of `array` to the native module.
+
+    `array` must come from `readable` or `writable`, and the caller must keep it alive.
+    """
     # `dtype.name` is computed in Python on every use, and would double a small call's time.
     if array.dtype not in _names:
         _names[array.dtype] = array.dtype.name

@@ -7,7 +7,7 @@ __all__ = ["DropRemainder", "TrainingOrder", "evaluation_shard"]
 
 
 def evaluation_shard(samples: int) -> range:
-    """This instance's share when every sample must count exactly once. It may be empty."""
+    """This instance's samples when every sample must count exactly once. It may be empty."""
     return range(*topology().evaluation_shard(samples))
 
 

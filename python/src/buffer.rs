@@ -20,10 +20,11 @@ impl Buffer {
         Ok(unsafe { slice::from_raw_parts_mut(start, length) })
     }
 
-    /// An input that lies within `output` is copied first.
+    /// Borrows the memory for reading. If it overlaps `output`, it is copied, so that the two
+    /// borrows do not alias.
     pub fn as_input<T: Element>(&self, output: Option<&Self>) -> PyResult<Cow<'_, [T]>> {
         let (start, length) = self.parts::<T>()?;
-        // SAFETY: as above.
+        // SAFETY: `parts` checked the alignment, and the Python package keeps the memory alive.
         let input = unsafe { slice::from_raw_parts(start, length) };
         let overlaps = |other: &Self| self.0 < other.0 + other.1 && other.0 < self.0 + self.1;
         Ok(match output.is_some_and(overlaps) {

@@ -39,7 +39,8 @@ macro_rules! between {
 
 #[pymethods]
 impl Communicator {
-    /// Joins the environment's job, or else a job on this host: its size, our index, its address.
+    /// Joins the job that the environment describes. If `job` is given, it joins a job on this host
+    /// instead: the tuple holds the number of instances, this one's index and the rendezvous.
     #[new]
     #[pyo3(signature = (job=None, timeout=f64::INFINITY))]
     fn new(py: Python, job: Option<(usize, usize, String)>, timeout: f64) -> PyResult<Self> {
@@ -131,7 +132,7 @@ impl Communicator {
         between!(self, py, input, output, all_to_all())
     }
 
-    /// Every member's bytes.
+    /// Returns the bytes of every member, which may differ in length.
     fn all_gather_uneven(&self, py: Python, input: Buffer) -> PyResult<Vec<Vec<u8>>> {
         let input = input.as_input::<u8>(None)?;
         block_on(py, self.timeout, || self.inner.all_gather_uneven(&input))

@@ -69,7 +69,8 @@ impl Topology {
         (shard.start, shard.end)
     }
 
-    /// The plan's six figures and the unscored samples, and its table.
+    /// Returns the six figures of a `DropRemainder` followed by the number of unscored samples, and
+    /// the same as a table.
     fn drop_remainder(&self, samples: usize, batch_size: usize) -> PyResult<([usize; 7], String)> {
         let plan = DropRemainder::new(samples, batch_size, &self.0).map_err(exception)?;
         let figures = [

@@ -27,7 +27,8 @@ pub fn is_interrupted() -> bool {
     POLLS_LEFT.replace(POLLS_LEFT.get() - 1.0) < 0.0
 }
 
-/// `timeout` limits the seconds that `call` may stand still.
+/// Runs `call` without the GIL. It ends with `Timeout` once it has waited for other instances for
+/// `timeout` seconds.
 pub fn block_on<T: Send>(
     py: Python,
     timeout: f64,

@@ -9,7 +9,7 @@ use crate::sys::{cpus, network};
 
 const SCRATCH: &str = "POPRUN_SCRATCH";
 const LOCK_KEEPER: &str = "POPRUN_LOCK_KEEPER";
-/// Those that an enclosing job may have left, which would mislead this job's instances.
+/// An enclosing job may have set these variables, and they would mislead this job's instances.
 const NOT_INHERITED: [&str; 3] = [SCRATCH, LOCK_KEEPER, "TORCHELASTIC_USE_AGENT_STORE"];
 
 /// What the instances of a host have in common, worked out once for each start.

@@ -16,7 +16,8 @@ pub(crate) struct LocalAgent {
 }
 
 impl LocalAgent {
-    /// The fast way, for a launcher that has no runtime or thread yet.
+    /// Forks the agent, which is faster than loading the binary again. Gives `None` if the launcher
+    /// already has another thread.
     pub fn fork(name: &str) -> io::Result<Option<Self>> {
         let (socket, theirs) = UnixStream::pair()?;
         let child = spawn::fork(theirs.as_fd(), || {

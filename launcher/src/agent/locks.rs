@@ -31,7 +31,8 @@ async fn keep(listener: UnixListener) {
             locks.insert((file.st_dev, file.st_ino), lock);
         }
     }
-    // With no descriptor to spare for more, those that it has are still worth keeping.
+    // Accepting fails when descriptors run out. The task stays, so that the locks that it has are
+    // kept.
     std::future::pending().await
 }
 

@@ -37,7 +37,7 @@ pub(crate) const LOCAL_AGENT_FLAG: &str = "--internal-local-agent";
 pub(crate) const REMOTE_AGENT_FLAG: &str = "--internal-agent";
 pub(crate) const GUARD_FLAG: &str = "--internal-guard";
 
-/// What an agent gets when its guard dies.
+/// The signal that an agent gets when its guard dies.
 const ORPHANED: Signal = Signal::SIGQUIT;
 
 /// A scheduler sends its signals to every process of a job. The agent leaves them to the
@@ -76,7 +76,8 @@ impl From<String> for Refusal {
 struct Host {
     setup: Rc<Setup>,
     place: Place,
-    /// Read once: the path changes when the file is replaced under a running job.
+    /// The path of this binary. It is read once, because the kernel reports another path after the
+    /// file has been replaced.
     binary: PathBuf,
     scratch: PathBuf,
     /// The socket that takes locks to keep, in a job that may restart.
@@ -122,7 +123,8 @@ fn clean_up(scratch: &Path) {
 }
 
 pub(crate) fn run(name: &str, place: Place) -> io::Result<()> {
-    // So that `pkill -9` of the launcher or the program spares the one who cleans up.
+    // Under a name of its own, the agent survives a `pkill -9` of the launcher or the program, and
+    // can clean up after it.
     title::set(c"poprun-agent");
     descendants::adopt_orphans()?;
     spawn::raise_file_limit();
@@ -254,7 +256,8 @@ impl Agent {
         if let Some(run) = &mut self.run {
             run.report_stalls(timeout);
         }
-        // A local connection cannot die without closing.
+        // A local launcher that dies always closes the connection, so only a remote one needs a
+        // timeout.
         self.host.place == Place::Remote && self.launcher.tick(timeout)
     }
 

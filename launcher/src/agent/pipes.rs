@@ -24,8 +24,8 @@ const WINDOW_BYTES: usize = 1 << 20;
 /// What a message costs besides its bytes, so that tiny ones are bounded too.
 const MESSAGE_OVERHEAD_BYTES: usize = 128;
 
-/// The way to the launcher. Only output is ever held back, so a stalled reader of the
-/// launcher's output delays neither a failure nor a heartbeat.
+/// Sends messages to the launcher, and counts the output that it has not yet written. Only output
+/// is ever held back, so a stalled reader delays neither a failure nor a heartbeat.
 pub(super) struct LauncherOutbox {
     outbox: Outbox<FromAgent>,
     unwritten_bytes: Cell<usize>,
@@ -144,7 +144,8 @@ impl Reader {
                 _ = self.receiver.readable() => {}
                 () = until(show_partial_at) => self.flush(),
             }
-            // Time spent waiting for room is not the writer's delay.
+            // The instance is not to blame for time spent waiting for room, so an unfinished line
+            // gets that much longer.
             let asked = Instant::now();
             self.to_launcher.room().await;
             show_partial_at = show_partial_at.map(|then| then + asked.elapsed());

@@ -21,11 +21,12 @@ use crate::silence::Silence;
 use crate::sys::descendants::{self, Change, Process};
 use crate::sys::{cpus, ports, signals, spawn};
 
-/// While starting instances. The launcher takes a much longer one for a failure.
+/// Starting many instances takes a while, so the agent pauses this often to send its messages. The
+/// launcher would take a long silence for a failure.
 const LONGEST_SILENCE: Duration = Duration::from_millis(10);
 /// How long a child such as `tee` may run on undisturbed after the last instance.
 const LINGER: Duration = Duration::from_millis(50);
-/// Between SIGTERM and SIGKILL, for a process that an instance left behind.
+/// A process that an instance left behind has this long between SIGTERM and SIGKILL.
 const LEFTOVER_GRACE: Duration = Duration::from_millis(250);
 
 pub(super) struct Run {
@@ -48,7 +49,7 @@ enum Phase {
     Clearing(Instant),
 }
 
-/// It leads a process group, whose number is its pid.
+/// A started instance. It leads a process group, whose number is its pid.
 struct Instance {
     index: u32,
     pid: Pid,
@@ -103,7 +104,8 @@ impl Run {
         Ok(())
     }
 
-    /// `None` is the agent's own, which on the launcher's host is the user's.
+    /// The standard input of an instance. `None` means that it inherits the agent's, which on the
+    /// launcher's host is the user's.
     fn stdin_of(&mut self, index: u32, place: Place) -> io::Result<Option<OwnedFd>> {
         Ok(match (index, place) {
             (0, Place::Local) => None,
@@ -165,7 +167,9 @@ impl Run {
         Ok(())
     }
 
-    /// `first` is the child that changed first. The kernel returns the others oldest first.
+    /// Collects the children that have changed, beginning with `first`, whose SIGCHLD was received.
+    /// The kernel returns the others oldest first, which says nothing about the order in which they
+    /// failed.
     pub fn reap(&mut self, first: Pid) {
         let first = Some(first)
             .filter(|pid| pid.as_raw() > 0)
@@ -306,8 +310,9 @@ impl Run {
         next.is_none()
     }
 
-    /// Returns when to kill them. A program whose wrapper script died of the signal is still
-    /// owed its grace period.
+    /// Sends SIGTERM to the processes that the instances left behind, and returns when to kill
+    /// them. A program whose wrapper script died of the launcher's signal still gets the whole
+    /// grace period.
     fn terminate_leftovers(&self, now: Instant) -> Instant {
         let mut kill_at = now + LEFTOVER_GRACE;
         for process in descendants::all() {
@@ -338,7 +343,7 @@ impl Instance {
     }
 }
 
-/// The statuses are a shell's.
+/// Explains why a program did not start, with the exit status that a shell would give.
 fn cannot_run(instance: u32, command: &Command, error: &io::Error) -> Refusal {
     let program = command.get_program().display();
     let (why, status) = match error.raw_os_error() {

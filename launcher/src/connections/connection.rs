@@ -36,14 +36,16 @@ pub(crate) enum AgentEvent {
     End(String),
 }
 
-/// Where a connection delivers what it hears, marked with its serial number.
+/// Passes a connection's events to the main loop. The serial number tells them from those of an
+/// earlier connection to the same host.
 #[derive(Clone)]
 pub(crate) struct EventSender {
     pub serial: u32,
     pub queue: mpsc::UnboundedSender<(u32, AgentEvent)>,
 }
 
-/// Dropping it kills the process that carries it, if there is one.
+/// A connection to one agent. Dropping it kills the local agent or the ssh process behind it, if
+/// there is one.
 pub(crate) struct Connection {
     pub outbox: Outbox<ToAgent>,
     child: Option<Child>,
@@ -160,7 +162,9 @@ impl EventSender {
     }
 }
 
-/// The first message to an agent. One that gets a `probe_target` inherits nothing from this process.
+/// The first message to an agent. An agent on another host, which is one that gets a
+/// `probe_target`, inherits nothing from this process. So it is also sent the working folder and
+/// some variables.
 pub(crate) fn setup(
     config: &Config,
     job_secret: &str,
@@ -202,8 +206,8 @@ fn is_forwarded(name: &str) -> bool {
             .any(|prefix| name.starts_with(prefix))
 }
 
-/// The path by which the user came, since a symbolic link such as `/home` can lead elsewhere on
-/// each host.
+/// The working folder as the user typed it. It is not resolved, because a symbolic link such as
+/// `/home` can lead to a different place on each host.
 fn working_folder() -> io::Result<OsString> {
     let real = std::env::current_dir()?;
     let as_typed = std::env::var_os("PWD").filter(|path| {

@@ -21,19 +21,22 @@ use crate::sys::descendants;
 
 /// How long the agents get to clean up and go.
 const EXIT_WAIT: Duration = Duration::from_secs(5);
-/// The part of that which a host gets that was never ready. It may be unreachable, but its agent
-/// may also be starting, and killing ssh would let that one outlive the launcher.
+/// A host that never became ready gets only this much of that time. It may be unreachable. But its
+/// agent may also be just starting, and killing ssh at once would let that agent outlive the
+/// launcher.
 const UNREADY_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Agents {
     job_id: String,
     agents: Vec<Option<Agent>>,
-    /// Started ahead, for the first connection to this host.
+    /// The agent of this host, if it was forked before the runtime started and is not yet
+    /// connected.
     forked: Option<LocalAgent>,
     events: EventSender,
     queue: mpsc::UnboundedReceiver<(u32, AgentEvent)>,
     probe_target: Option<ProbeTarget>,
-    /// Children from before `exec`, such as the `tee` in `> >(tee log)`. They are not the job's.
+    /// The children that this process had before it became the launcher, such as the `tee` in `>
+    /// >(tee log)`. They are not part of the job.
     inherited: Vec<Pid>,
     /// The names of the agents that were lost, and so may have left their scratch folders.
     lost: Vec<String>,
@@ -44,10 +47,11 @@ pub(crate) struct Agent {
     serial: u32,
     name: String,
     silence: Silence,
-    /// Known from the connection, for another node.
+    /// The route to another node of `--nnodes`, which is known from that node's connection.
     route: Option<Route>,
     pub ready: Option<Ready>,
-    /// It has been started, and has not drained.
+    /// Whether the agent has been told to start instances, and has not yet said that all of them
+    /// are gone.
     pub is_busy: bool,
 }
 
@@ -112,7 +116,8 @@ impl Agents {
                 self.probe_target =
                     Some(route::answer_probes(&self.job_id, config.subnet()).await?);
             }
-            // One that was cut off may still be there, and will remove its folder.
+            // Each remote agent gets a new name. An earlier one that was cut off may still be
+            // running, and will remove the scratch folder of its own name.
             name = format!("{}-{}", self.job_id, events.serial);
             (connection, probe_target) = (
                 Connection::remote(config, &config.hosts[host].name, &name, events)?,
@@ -215,8 +220,9 @@ impl Agents {
         let ssh_stderr = agent.connection.ssh_stderr();
         drop(agent.connection);
         self.lost.push(agent.name);
-        // A dead agent's processes are ours now. An ssh that detached itself is a connection
-        // that the user shares between commands.
+        // This process has adopted whatever a dead agent left, and now kills it. An ssh that
+        // detached itself is spared, since it is a master connection that the user's other commands
+        // may be using.
         let connections: Vec<_> = self
             .agents
             .iter()

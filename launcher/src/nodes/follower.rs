@@ -115,7 +115,8 @@ struct Relay {
     console: Console,
     leader: Outbox<FromAgent>,
     leader_silence: Silence,
-    /// How long node 0 may be silent: long while it gathers the nodes, and for ever in a pause.
+    /// How long node 0 may stay silent. The limit is long while node 0 waits for the other nodes,
+    /// and there is none while the job is suspended.
     patience: Option<Duration>,
     has_started: bool,
     was_interrupted: bool,

@@ -84,7 +84,8 @@ pub(crate) async fn gather(
     Ok(())
 }
 
-/// A master address that is a name can resolve to 127.0.1.1 here and to the real one elsewhere.
+/// Listens on loopback only if the master address is `localhost` or a loopback address. Any other
+/// name could resolve to 127.0.1.1 here and to the real address elsewhere.
 async fn listen(config: &Config, port: u16) -> io::Result<TcpListener> {
     let master = config
         .options
@@ -100,7 +101,8 @@ async fn listen(config: &Config, port: u16) -> io::Result<TcpListener> {
 async fn send_offer(mut stream: TcpStream, offer: JoinOffer) -> io::Result<()> {
     protocol::greet(&mut stream).await?;
     protocol::write(&mut stream, &offer).await?;
-    // The end that closes first is left in TIME_WAIT, which must not be the master port.
+    // Wait for the other end to close. The end that closes first stays in TIME_WAIT, which would
+    // keep the program from binding the master port.
     stream.read_u8().await.map(drop)
 }
 

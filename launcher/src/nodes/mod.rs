@@ -20,7 +20,8 @@ const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
 /// How long a launcher waits for another before it says so.
 const NOTICE_AFTER: Duration = Duration::from_secs(5);
 
-/// Node 0's answer on the master port, which the job's program is going to need for itself.
+/// What node 0 answers on the master port: another port to join on, since the job's program will
+/// need the master port for itself.
 #[derive(Clone, Serialize, Deserialize)]
 struct JoinOffer {
     port: u16,

@@ -48,7 +48,7 @@ pub(crate) struct Piece {
     pub instance: u32,
     pub stream: Stream,
     pub bytes: Vec<u8>,
-    /// If not, it only goes to the log.
+    /// Whether it is printed. Either way it goes to the log files.
     pub is_shown: bool,
     /// The agent to tell once it is written.
     pub from: Outbox<ToAgent>,

@@ -43,7 +43,8 @@ impl Screen {
         };
         let mut text = Vec::with_capacity(bytes.len() + tag.len() + 1);
         let open = self.open_line(stream);
-        // A program that has wiped its progress bar means the line for what it prints next.
+        // Without tags, an instance's two streams may continue each other's line. A program that
+        // has wiped its progress bar on one expects to print over it on the other.
         let is_anothers = |line: &mut OpenLine| {
             line.source != source || (line.stream != stream && !tag.is_empty())
         };

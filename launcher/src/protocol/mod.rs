@@ -92,7 +92,7 @@ pub(crate) struct Setup {
     pub binding: Binding,
     pub timeout: Duration,
     pub subnet: Option<Subnet>,
-    /// For a host behind `--rsh`.
+    /// Where to try reaching the launcher. Only a host behind `--rsh` gets one.
     pub probe_target: Option<ProbeTarget>,
 }
 
@@ -105,7 +105,7 @@ pub(crate) struct Export {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Ready {
-    /// `None` on the launcher's own network stack.
+    /// How the host reaches the launcher, or `None` if both have the same network stack.
     pub route: Option<Route>,
     /// The host's address in `--host-subnet`.
     pub subnet_address: Option<IpAddr>,
@@ -120,7 +120,8 @@ pub(crate) struct Job {
     pub layout: Layout,
     pub restart_count: u32,
     pub max_restarts: u32,
-    /// Makes this start's secret from the job's.
+    /// A random value from which, together with the job's secret, the secret of this start is
+    /// derived.
     pub nonce: String,
     pub ipus_per_replica: u32,
     pub transport: Transport,
@@ -182,7 +183,8 @@ impl Stream {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Exit {
     pub ending: Ending,
-    /// It was still running when its agent signalled it.
+    /// Whether the instance was still running when its agent signalled it. If so, it may have ended
+    /// only because of that signal.
     pub provoked: bool,
     /// Its last lines of standard error.
     pub stderr_tail: String,

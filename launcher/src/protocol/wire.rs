@@ -97,7 +97,7 @@ impl<M> Clone for Outbox<M> {
     }
 }
 
-/// Reads messages ahead, so that waiting for one can be cancelled. Closes when the connection does.
+/// Reads messages ahead, so that waiting for one can be cancelled. It ends with the connection.
 pub(crate) fn inbox<M: DeserializeOwned + 'static>(
     mut reader: impl AsyncRead + Unpin + 'static,
 ) -> mpsc::Receiver<M> {

@@ -12,8 +12,8 @@ pub(super) struct Addresses {
     pub own: IpAddr,
 }
 
-/// Hosts on the launcher's network stack use loopback when all are, and else an address that
-/// is known to work from outside.
+/// Picks the addresses of each host. If all hosts have the launcher's network stack, they use
+/// loopback. Otherwise those that do use an address at which another host has reached the launcher.
 pub(super) fn choose(hosts: &[&Ready]) -> Vec<Addresses> {
     let proven = hosts
         .iter()

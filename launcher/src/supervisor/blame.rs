@@ -8,7 +8,7 @@ use popdist::{Failure, FailureKind};
 use crate::protocol::Exit;
 use crate::sys::ending::Ending;
 
-/// What programs print when it is a peer that failed, in lower case.
+/// Programs print these when they fail only because a peer did. They are compared in lower case.
 const KNOCK_ON_PHRASES: [&str; 6] = [
     "connection closed by peer",
     "connection reset",
@@ -24,7 +24,7 @@ pub(super) enum Cause {
     Exit(u32),
     /// The instance was stopped for longer than the timeout.
     Stalled(u32),
-    /// The rendezvous saw it.
+    /// popdist's coordinator noticed the failure, or an instance reported it there.
     Reported(Failure),
     HostLost {
         host: usize,
@@ -132,7 +132,8 @@ impl Blame {
         }
     }
 
-    /// A lost host explains why one of its `instances` vanished, and any knock-on error.
+    /// Blames a lost host in place of an instance, if that instance was one of its `instances` and
+    /// simply vanished, or failed only because it lost a peer.
     pub fn host_lost(&mut self, cause: Cause, instances: std::ops::Range<u32>) {
         let is_explained = |blamed: u32| match self.exit_of(blamed) {
             None => instances.contains(&blamed),
@@ -151,7 +152,7 @@ impl Blame {
     pub fn is_in_doubt(&self) -> bool {
         match &self.cause {
             Some(Cause::Exit(blamed)) => self.exit_of(*blamed).is_some_and(is_knock_on),
-            // It is on its way out, and SIGTERM would hide its status.
+            // The blamed instance is about to exit, and SIGTERM would replace its own exit status.
             Some(Cause::Reported(failure)) => {
                 matches!(
                     failure.kind,

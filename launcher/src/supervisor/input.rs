@@ -17,7 +17,8 @@ impl Input {
         std::thread::spawn(move || {
             while let Ok(asker) = queue.recv() {
                 let piece = read_piece();
-                // After a restart, it is the latest to ask that is still there.
+                // If the job has restarted during the read, only the latest request comes from an
+                // instance that still exists.
                 queue
                     .try_iter()
                     .last()

@@ -25,7 +25,8 @@ impl Supervisor {
         let coordinator = Coordinator::bind(listen_on, &job.settings_of(0, &self.job_secret))
             .map_err(io::Error::other)?;
 
-        // What the user said of the master describes the first host, which may be gone.
+        // `--master-addr` and `--master-port` describe the first host, so they no longer apply once
+        // a restart has left that host out.
         let (chosen_host, chosen_port) = if hosts[0] == 0 {
             self.config.chosen_master()
         } else {

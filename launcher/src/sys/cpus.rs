@@ -35,7 +35,8 @@ pub(crate) fn bind(binding: Binding, instances: usize) -> Result<Option<Vec<CpuS
     Ok(lists.map(|lists| lists.iter().map(|cpus| cpu_set(cpus)).collect()))
 }
 
-/// Consecutive instances share a node, or each takes whole nodes when those are the more.
+/// Gives each instance the CPUs of its NUMA nodes. With more instances than nodes, consecutive
+/// instances get the same node. With fewer, each gets several.
 fn divide_nodes(nodes: &[Vec<usize>], instances: usize) -> Option<Vec<Vec<usize>>> {
     let cpus_of = |instance: usize| {
         let first = instance * nodes.len() / instances;

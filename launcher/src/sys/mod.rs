@@ -1,4 +1,4 @@
-//! What only Linux has.
+//! Processes, signals, CPUs and network interfaces, as Linux provides them.
 
 pub(crate) mod cpus;
 pub(crate) mod descendants;

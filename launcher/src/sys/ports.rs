@@ -1,8 +1,8 @@
-//! A port that stays free until a program gets round to binding it.
+//! Finds a port that stays free until a program binds it.
 //!
-//! One that the system picked could be picked again for another socket in the meantime. So it
-//! comes from below the system's range, and a name that dies with this process keeps other
-//! jobs off it.
+//! The system could give one of its ephemeral ports to another socket in the meantime, so the port
+//! comes from below that range. An abstract socket named after the port keeps other jobs from
+//! picking it, and disappears with this process.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};

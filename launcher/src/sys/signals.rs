@@ -35,8 +35,8 @@ impl Signals {
         })
     }
 
-    /// Those that a launcher acts on. SIGTTIN is caught only so that reading a terminal from
-    /// the background does not stop it.
+    /// Catches the signals that a launcher acts on. SIGTTIN is caught only so that reading the
+    /// terminal from the background does not stop the launcher.
     pub fn catch_for_launcher() -> io::Result<Self> {
         use Signal::*;
         let mut signals = vec![SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGTTIN];

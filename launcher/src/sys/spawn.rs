@@ -52,9 +52,9 @@ pub(crate) struct Detached {
     /// The child gets this when the thread that started it ends, so use the main thread.
     pub on_our_death: Option<Signal>,
     pub cpus: Option<CpuSet>,
-    /// It only leads a process group, in this process's session. The kernel shares the CPUs
-    /// evenly between sessions, so an instance that yielded to another session would get its core
-    /// straight back.
+    /// If set, the child gets its own process group but no session of its own. Instances need that:
+    /// the kernel divides CPU time evenly between sessions, so one that yielded its core to another
+    /// session would get it straight back.
     pub shares_our_session: bool,
 }
 
@@ -147,7 +147,7 @@ impl Detached {
 /// Runs `work` in a copy of this process, in a session of its own and with `stdout` as its output,
 /// which saves loading the binary again. Gives `None` if another thread is running.
 pub(crate) fn fork(stdout: BorrowedFd, work: impl FnOnce() -> u8) -> io::Result<Option<Pid>> {
-    // The folder links to itself, its parent and each thread.
+    // This folder has two hard links of its own, and one more for each thread.
     if !std::fs::metadata("/proc/self/task").is_ok_and(|threads| threads.nlink() == 3) {
         return Ok(None);
     }

@@ -19,7 +19,8 @@ pub(crate) fn set(title: &CStr) {
     room[..len].copy_from_slice(&title[..len]);
 }
 
-/// Where it starts and ends: fields 48 and 49 of `/proc/self/stat`.
+/// The addresses at which the command line starts and ends, from fields 48 and 49 of
+/// `/proc/self/stat`.
 fn command_line() -> Option<[usize; 2]> {
     let (_, fields) = super::descendants::stat("self")?;
     let from_third = fields.split(' ');

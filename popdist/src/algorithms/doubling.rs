@@ -1,4 +1,4 @@
-//! The path with ⌈log₂ N⌉ hops, for any N: Bruck's all-gather.
+//! Bruck's all-gather, which takes ⌈log₂ N⌉ hops for any number N of instances.
 
 use super::{
     plan::{Planner, Region, Span},

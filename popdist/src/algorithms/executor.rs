@@ -15,17 +15,20 @@ use crate::{
 /// How many adjacent sends to one peer can leave in one system call.
 const PARTS_MAX: usize = 16;
 
-/// Ordered byte streams to and from each peer. A count of zero means "not now".
+/// Ordered byte streams to and from each peer. No method blocks: a count of zero bytes means that
+/// the caller has to try again later.
 pub trait Wire {
     fn send(&mut self, peer: usize, parts: &[IoSlice]) -> Result<usize, Fault>;
 
-    /// Shows received bytes where they lie. `wanted` says how many are worth fetching.
+    /// Borrows the bytes that have arrived, without copying them. `wanted` is how many the caller
+    /// could use.
     fn peek(&mut self, peer: usize, wanted: usize) -> Result<&[u8], Fault>;
 
     fn consume(&mut self, peer: usize, bytes: usize);
 
-    /// Reads straight into `target`, where that saves a copy. `None` means: use `peek`.
-    /// `origin` is the address that the message's first byte would have, were all of it read so.
+    /// Reads straight into `target` if that saves a copy, and otherwise returns `None` so that the
+    /// caller uses `peek`. `origin` is the address at which the message would begin if its header
+    /// were stored just before its payload.
     fn read_directly(
         &mut self,
         _peer: usize,
@@ -61,7 +64,7 @@ pub struct Executor<'a> {
     steps_done: usize,
     /// The bytes of the current send that have left, its header included.
     sent: usize,
-    /// The same for the current receive.
+    /// The bytes of the current receive that have arrived, its header included.
     received: usize,
     /// Collects a header or an element that arrives in parts.
     partial: Header,
@@ -81,7 +84,7 @@ impl<'a> Executor<'a> {
         }
     }
 
-    /// Gives each queue one turn.
+    /// Sends what can be sent and then takes the steps that can be taken, without blocking.
     pub fn advance(
         &mut self,
         memory: &mut Memory,
@@ -195,10 +198,11 @@ impl<'a> Executor<'a> {
         Ok(target.len() == receive.target.len)
     }
 
-    /// How far `receive` may get for now, its header included.
+    /// How many bytes of `receive` may be taken for now, its header included. A receive must not
+    /// overwrite bytes that an unfinished send has yet to read.
     ///
-    /// Two peers that trail their own sends cannot both be stuck, however little a channel holds:
-    /// the one that has sent more can always drain the other.
+    /// This cannot leave two peers waiting for each other, however little a channel holds: the one
+    /// that has sent more is always free to receive what the other has sent.
     fn receivable(&self, receive: &Receive) -> usize {
         let free = match receive.trails {
             Some(index) if index > self.sends_done => 0,

@@ -1,7 +1,10 @@
-//! Which bytes go where and when. Pure: the same code runs on sockets and in the simulation.
+//! The collective algorithms, which decide which bytes go where and when. They do no I/O, so the
+//! same code runs on real channels and in the simulation.
 //!
-//! Every algorithm makes each instance's finish depend on a chain of checked headers from every
-//! other instance. So if one made another call, none of them returns a result.
+//! Every call begins with a header that describes it, and the receiver compares that with its own.
+//! Each algorithm is arranged so that an instance can finish only after such a check has reached
+//! it, directly or through others, from every other instance. So if one instance made a different
+//! call, none of them returns a result.
 
 mod doubling;
 mod executor;
@@ -28,7 +31,7 @@ use self::{
 };
 use crate::{Result, element::Left};
 
-/// The most that the paths for small buffers hold beside the caller's buffers.
+/// The algorithms for small buffers gather everything in a scratch buffer of at most this size.
 const SCRATCH_BYTES_MAX: usize = 2 << 20;
 
 /// A collective, with its sizes in bytes unless they say otherwise.
@@ -40,7 +43,8 @@ pub enum Collective<'a> {
         rows: Rows,
         elements: usize,
     },
-    /// Leaves total p in slice p of the output of position p.
+    /// Cuts the buffer into one slice for each instance, and leaves the total of slice p with the
+    /// instance at position p.
     ReduceScatter {
         elements: usize,
     },
@@ -51,7 +55,7 @@ pub enum Collective<'a> {
     AllGatherSegments {
         segments: &'a [Range<usize>],
     },
-    /// In place: each block is already where it belongs in its owner's output.
+    /// Works in place. Each instance has already put its own block where it belongs in the output.
     AllGather(Blocks<'a>),
     /// The root only reads its input, and the others only write their output.
     Broadcast {
@@ -81,7 +85,7 @@ pub enum Collective<'a> {
 #[derive(Clone, Copy)]
 pub enum Blocks<'a> {
     Even(usize),
-    /// The start of each block, then the end of the last.
+    /// Holds the offset at which each block starts, followed by the end of the last block.
     Uneven(&'a [usize]),
 }
 
@@ -186,7 +190,7 @@ impl Algorithms<'_, '_> {
         self.ring(Rows::SINGLE, &[whole], true, Reach::NextInstance)
     }
 
-    /// Two members: one message each way, and no copy beside it.
+    /// With two members, each sends its whole buffer and combines what arrives straight into it.
     fn swap_and_combine(&mut self, rows: Rows, elements: usize) {
         let other = self.team.peer(1 - self.team.me);
         let middle = elements / 2 * self.element_bytes;
@@ -265,7 +269,8 @@ impl Algorithms<'_, '_> {
         reduce: bool,
         reach: Reach,
     ) -> Result<()> {
-        // An empty slice carries no header round the ring.
+        // An empty slice sends nothing round the ring, not even a header, so the members have to
+        // check separately that they made the same call.
         let members = self.team.members();
         if segments.iter().all(|segment| segment.len() < members) {
             agree(self.planner, self.team);
@@ -363,7 +368,7 @@ impl Algorithms<'_, '_> {
         }
     }
 
-    /// Gives every position's input to all.
+    /// Collects the input of every instance in the scratch buffer of each.
     fn gather_to_scratch(&mut self, blocks: Blocks) {
         let (team, own) = (self.team, blocks.block(self.team.me));
         self.planner.reserve_scratch(blocks.boundary(team.size()));

@@ -64,9 +64,11 @@ pub struct Receive {
     pub peer: usize,
     pub header: bool,
     pub target: Span,
-    /// `None` overwrites the target.
+    /// Says which side is the left operand if the bytes are combined with the target. With `None`,
+    /// they overwrite it.
     pub combine: Option<Left>,
-    /// A send that reads the target. No byte is overwritten before that send has taken it.
+    /// The index of a send that reads the same bytes. None of them is overwritten until that send
+    /// has taken it.
     pub trails: Option<usize>,
 }
 
@@ -89,7 +91,7 @@ pub enum Local {
         source: Span,
         target: Span,
     },
-    /// Carries a partial result from `first` through the next `rows` rows.
+    /// Combines `first` into the next row, that into the one after it, and so on for `rows` rows.
     Accumulate {
         first: Span,
         pitch: usize,
@@ -161,7 +163,7 @@ impl Planner<'_> {
         self.send_after(self.space.plan.steps.len(), peer, source);
     }
 
-    /// Sends bytes that no step writes.
+    /// Sends without waiting for any step, which is right only for bytes that no step writes.
     pub fn send_at_once(&mut self, peer: usize, source: Span) {
         self.send_after(0, peer, source);
     }
@@ -170,7 +172,7 @@ impl Planner<'_> {
         self.receive_trailing(None, peer, target, combine);
     }
 
-    /// Combines into bytes that the latest send reads.
+    /// Combines received bytes into a buffer that the latest send is still reading from.
     pub fn combine_behind_send(&mut self, peer: usize, target: Span, left: Left) {
         let send = self.space.plan.sends.len().checked_sub(1);
         self.receive_trailing(send, peer, target, Some(left));
@@ -194,7 +196,8 @@ impl Planner<'_> {
         *reserved = bytes.max(*reserved);
     }
 
-    /// Marks a point up to which every member's part can finish without any later part.
+    /// Marks a point that every member can reach without anything that is planned later. A plan
+    /// that has grown long is run here.
     pub fn end_wave(&mut self) -> Result<()> {
         if self.space.plan.sends.len() + self.space.plan.steps.len() >= ENTRIES_MAX {
             (self.run)(&self.space.plan)?;

@@ -1,11 +1,15 @@
-//! The bandwidth-optimal paths, on which each instance only sends to the next.
+//! The ring algorithms, which send the fewest bytes. Each instance sends only to the next one.
 //!
-//! A *segment* of a row is cut into one *slice* per member, and a slice into *pieces*. Slice s
-//! starts at member s and takes in each following member's row. If member s is not the first of
-//! its instance, the slice comes home for one more hop, to take in the members before s. The
-//! total then travels on, so that a piece is added and passed on while it is still in the cache.
-//! A *wave* is a few pieces of every slice, planned hop by hop, which is the order of the bytes
-//! on each channel.
+//! Each member has one *row* of the buffer, and a call reduces one or more *segments* of the rows.
+//! A segment is cut into one *slice* for each member, and a slice into *pieces*.
+//!
+//! Slice s starts at member s and travels round the ring, taking in each following member's row. If
+//! member s is not the first member of its instance, the slice returns to that instance in one more
+//! hop, to take in the members before s. The finished total then travels on to whoever needs it.
+//!
+//! Pieces are small, so that one is added and passed on while it is still in the cache. A *wave* is
+//! a few pieces of every slice. It is planned hop by hop, which fixes the order of the bytes on
+//! each channel.
 
 use std::ops::Range;
 
@@ -15,14 +19,14 @@ use super::{
 };
 use crate::{Result, element::Left};
 
-/// Pieces per slice in one wave, however small they are.
+/// A wave holds at most this many pieces of each slice, however small they are.
 const COLUMNS_MAX: usize = 32;
 
 /// Where the rows of this instance's members lie in the output, in bytes.
 #[derive(Clone, Copy)]
 pub struct Rows {
     pub start: usize,
-    /// Zero if all local members share one row.
+    /// The distance from one row to the next. It is zero if all local members use the same row.
     pub pitch: usize,
 }
 
@@ -47,7 +51,7 @@ pub struct Ring<'a> {
     pub team: &'a Team,
     pub rows: Rows,
     pub element_bytes: usize,
-    /// If false, the totals are there already.
+    /// Whether the rows still have to be reduced. If not, the ring only passes on finished totals.
     pub reduce: bool,
     pub reach: Reach,
 }
@@ -61,7 +65,7 @@ struct Column {
 }
 
 impl Ring<'_> {
-    /// `segments` are in elements.
+    /// Plans the whole call, wave by wave. The ranges in `segments` count elements, not bytes.
     pub fn plan(&self, planner: &mut Planner, segments: &[Range<usize>]) -> Result<()> {
         let tuning = self.team.tuning;
         let mut wave = [Column::default(); COLUMNS_MAX];
@@ -106,7 +110,8 @@ impl Ring<'_> {
         }
     }
 
-    /// What happens here to a piece that started `hop` instances back, in row `start_row` there.
+    /// Plans what this instance does with one piece. The piece started `hop` instances before this
+    /// one, in row `start_row` of that instance.
     fn plan_hop(&self, planner: &mut Planner, hop: usize, start_row: usize, bytes: Range<usize>) {
         let team = self.team;
         let row = |row| self.rows.span(row, bytes.clone());
@@ -147,7 +152,8 @@ impl Ring<'_> {
         }
     }
 
-    /// Takes this instance's rows up to `last` into the piece. Returns whether that takes work.
+    /// Plans how this instance's rows, up to row `last`, are combined into the piece. Returns false
+    /// if that takes no step, so that the piece can be sent at once.
     fn plan_reduction(
         &self,
         planner: &mut Planner,

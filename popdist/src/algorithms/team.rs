@@ -7,7 +7,7 @@ use std::ops::Range;
 pub struct Team {
     /// For each position, the peer that a plan names.
     peers: Vec<usize>,
-    /// For each position its first member, and then the number of members.
+    /// Holds the first member at each position, followed by the total number of members.
     first_members: Vec<usize>,
     /// This instance's position.
     pub me: usize,
@@ -26,7 +26,7 @@ pub struct Tuning {
     pub hub_bytes: usize,
     /// Up to this many instances send a small buffer straight to each other, in one hop.
     pub direct_instances: usize,
-    /// The unit that the ring adds and passes on.
+    /// The size of the pieces that the ring adds and passes on.
     pub piece_bytes: usize,
     /// How much of each slice is on its way round the ring at once.
     pub wave_bytes: usize,
@@ -66,7 +66,7 @@ impl Team {
         self.first_members[self.size()]
     }
 
-    /// `position` may be one past the last.
+    /// The first member at `position`. One position past the last, it is the number of members.
     pub fn first_member(&self, position: usize) -> usize {
         self.first_members[position]
     }

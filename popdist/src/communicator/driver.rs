@@ -20,7 +20,8 @@ use crate::{
     transport::{Channel, Channels},
 };
 
-/// Polls of shared memory before the first system call: a few microseconds.
+/// A waiting thread looks at shared memory this many times, which takes a few microseconds, before
+/// it makes a system call.
 const SPINS: u32 = 128;
 /// How long a waiting thread offers its core to others before it sleeps. Waking takes tens of
 /// microseconds, on a virtual machine more, and a peer's usual lag is well within this.
@@ -44,7 +45,8 @@ struct Stall {
     since: Option<Instant>,
     /// When the last tick was counted.
     ticked: Option<Instant>,
-    /// Counted in ticks. The coordinator knows of the wait from the first tick on.
+    /// How long the call has stood still, counted in ticks. The coordinator is told of the wait at
+    /// the first tick.
     waited: Duration,
 }
 
@@ -100,7 +102,8 @@ impl Driver<'_> {
     }
 
     fn connect(&mut self, peers: &[usize]) -> Result<()> {
-        /// Dials in flight, each of which holds a descriptor or two.
+        /// At most this many channels are being made at once, since each holds a descriptor or two
+        /// meanwhile.
         const BATCH: usize = 32;
         let mut missing = peers.to_vec();
         missing.retain(|&peer| self.channels.0[peer].is_none());
@@ -203,7 +206,8 @@ impl Driver<'_> {
         }
     }
 
-    /// Stands in for a coordinator that has finished. Only the neighbour is known here.
+    /// Applies the collective timeout once the coordinator has gone. Without it, the error can name
+    /// only the peer that this instance is waiting for.
     fn keep_time(&self, waited: Duration, peer: usize) -> Result<()> {
         let (limit, call) = (self.session.config.collective_timeout, self.call);
         let what = format!("nothing has come from instance {peer} in {call}");

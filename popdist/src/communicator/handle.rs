@@ -29,7 +29,8 @@ type Job = Box<dyn FnOnce() + Send>;
 pub(super) struct Queue {
     backlog: Mutex<Backlog>,
     changed: Condvar,
-    /// Queued or running. Blocking calls read it without the lock.
+    /// The number of jobs that are queued or running. Blocking calls read it without taking the
+    /// lock.
     unfinished: AtomicUsize,
 }
 

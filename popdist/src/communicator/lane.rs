@@ -1,4 +1,7 @@
-//! A lane: some instances, the channels between them, and one order of calls.
+//! A *lane* is a list of instances, the channels between them, and one order of calls.
+//!
+//! The whole job, each subgroup, each duplicate and each direction of messages is a lane of its
+//! own, so calls on one never wait for calls on another.
 
 use std::{
     collections::HashMap,
@@ -25,9 +28,9 @@ pub enum Purpose {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct LaneKey {
     pub purpose: Purpose,
-    /// Tells duplicates apart.
+    /// Distinguishes a duplicate from other communicators that have the same members.
     pub label: u64,
-    /// Includes this instance.
+    /// The indices of the member instances, of which this instance must be one.
     pub members: Vec<usize>,
 }
 
@@ -53,7 +56,7 @@ struct Engine {
     channels: Channels,
     workspace: Workspace,
     scratch: Vec<u8>,
-    /// The whole lane, with one member per instance.
+    /// The context of calls in which every instance of the lane is one member.
     whole: Context,
     sets: HashMap<ReplicaSet, Context>,
 }
@@ -65,7 +68,7 @@ pub struct Teams<'a> {
 }
 
 impl Teams<'_> {
-    /// `set` must be among those that the request named.
+    /// The team of `set`, which must have been passed to [`Lane::learn`] before.
     pub fn of(&self, set: ReplicaSet) -> &Team {
         &self.sets[&set].team
     }
@@ -144,7 +147,9 @@ impl Lane {
         make_plan: impl FnOnce(&mut Planner, Teams) -> Result<()>,
     ) -> Result<()> {
         let engine = &mut *lock(&self.engine);
-        // A set that spans the lane counts with its other calls, so that a mix-up shows.
+        // If the set has members on every instance of the lane, its calls are numbered together
+        // with the lane's other calls. An instance that makes them in another order is then found
+        // out.
         let part = request
             .only
             .filter(|set| engine.sets[set].team.size() < self.members.len());
@@ -178,7 +183,8 @@ impl Lane {
         let mut planner = engine.workspace.planner(&mut run);
         let outcome = make_plan(&mut planner, teams).and_then(|()| planner.finish());
         if outcome.is_err() {
-            // Peers that no coordinator can reach learn of the failure this way.
+            // Closing the channels tells the peers of the failure, even if the coordinator has
+            // gone.
             engine.channels.0.fill_with(|| None);
         }
         outcome

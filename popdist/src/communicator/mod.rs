@@ -41,7 +41,8 @@ const REPORT_CHARS_MAX: usize = 16 << 10;
 pub struct Communicator {
     lane: Arc<Lane>,
     job: Arc<Job>,
-    /// Whether this is the one lent to work that was started in the background.
+    /// Whether this clone was lent to background work, whose calls must not wait for that same work
+    /// to end.
     is_background: bool,
 }
 
@@ -115,8 +116,8 @@ impl Communicator {
 
     /// A communicator over some of the members, which are numbered in the order given.
     ///
-    /// Only they call this, and it sends nothing. Groups with different lists have channels of their
-    /// own, and so are independent of each other's order of calls.
+    /// Only they call this, and it sends nothing. Groups with different lists have channels of
+    /// their own, and so are independent of each other's order of calls.
     ///
     /// ```
     /// # let communicator = popdist::init()?;

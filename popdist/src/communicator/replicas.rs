@@ -46,7 +46,7 @@ impl Communicator {
         let shape = group
             .set_of(0, total)
             .map_err(|e| self.session().give_up(e))?;
-        // Each set once, in an order that all instances share.
+        // This yields each set that has a member here once, in the same order on every instance.
         let sets = || {
             let firsts = (0..total)
                 .filter_map(move |r| group.set_of(r, total).ok().filter(|set| set.first == r));
@@ -196,7 +196,8 @@ impl Communicator {
     }
 }
 
-/// Quick for segments in ascending or descending order, which is how callers have them.
+/// Callers usually give segments in ascending or descending order, which takes one pass to check.
+/// Any other order compares every pair.
 fn are_disjoint(segments: &[Range<usize>]) -> bool {
     let before = |a: &Range<usize>, b: &Range<usize>| a.end <= b.start;
     let apart = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) >= a.end.min(b.end);

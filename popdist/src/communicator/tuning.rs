@@ -18,14 +18,15 @@ const LOOPBACK: Tuning = Tuning {
     piece_bytes: 400 << 10,
     wave_bytes: 300 << 10,
 };
-/// Several pieces a wave keep the wire busy while one is added.
+/// Between hosts a wave has several pieces, so that the network stays busy while one is being
+/// added.
 const NETWORK: Tuning = Tuning {
     piece_bytes: 256 << 10,
     wave_bytes: 1 << 20,
     ..LOOPBACK
 };
 
-/// Depends only on the roster, so all members get the same.
+/// Picks the sizes for a lane. They depend only on the roster, so every member picks the same.
 pub fn tuning(session: &Session, members: &[usize]) -> Tuning {
     let host = |&member: &usize| session.peers.get(member).map(|peer| peer.host);
     let is_one_host = members

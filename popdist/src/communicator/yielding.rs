@@ -44,7 +44,9 @@ pub fn offer_core(now: Instant, topology: &Topology) -> bool {
     true
 }
 
-/// `last` is how long ago the last ban ended, and its length. One slow yield costs little.
+/// How long to stop yielding after a slow yield. `last` holds the time since the previous ban
+/// ended, and that ban's length. A single slow yield brings a short ban, and the ban grows only if
+/// they keep coming.
 fn ban_length(last: Option<(Duration, Duration)>) -> Duration {
     match last {
         Some((ago, length)) if ago < TIME_SLICE => (4 * length).min(BAN_MAX),
@@ -52,7 +54,7 @@ fn ban_length(last: Option<(Duration, Duration)>) -> Duration {
     }
 }
 
-/// Moves this thread to its instance's core, and leaves it free to move on.
+/// Moves this thread to the core that its instance prefers, without pinning it there.
 fn move_to_preferred_core(topology: &Topology) -> Option<()> {
     let allowed = sched_getaffinity(None).ok()?;
     let (index, instances) = (
@@ -72,7 +74,8 @@ fn move_to_preferred_core(topology: &Topology) -> Option<()> {
     Some(())
 }
 
-/// Only instances that fill all cores evenly have one. With cores to spare, the kernel finds them.
+/// The core that an instance prefers, if the instances fill all cores evenly. Otherwise placing
+/// them is left to the kernel.
 fn preferred_core(index: usize, instances: usize, cores: usize) -> Option<usize> {
     instances
         .is_multiple_of(cores)

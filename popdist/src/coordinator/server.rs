@@ -26,7 +26,8 @@ const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
 
 enum Outgoing {
     Frame(Arc<[u8]>),
-    /// Dropped once all before it is written.
+    /// The writer drops this once it has written everything before it, which is how `flush` finds
+    /// out.
     Marker {
         _written: mpsc::Sender<()>,
     },
@@ -104,7 +105,8 @@ impl Server {
                 }
             }
         };
-        // Only reading decides when the connection has ended, so that last words are always heard.
+        // A failed write does not end the connection, because a dying instance's last message may
+        // still be waiting to be read.
         let write = async {
             while let Some(outgoing) = queue.recv().await {
                 if let Outgoing::Frame(frame) = outgoing {
@@ -151,7 +153,8 @@ impl Server {
     }
 
     fn publish(&self, event: Event) {
-        // This comes before the abort, after which a scheduler may kill us at any moment.
+        // The line is printed before the instances are told to abort, since a scheduler may kill
+        // this process as soon as one of them exits.
         let line = match &event {
             Event::Waiting { message } => Some(format!("popdist: {message}\n")),
             Event::Failed(failure) => match failure.kind {

@@ -38,7 +38,8 @@ struct Instance {
     phase: Phase,
     has_exited: bool,
     silent_for: Duration,
-    /// At most one per lane, each with its age.
+    /// The calls in which the instance is waiting, at most one for each lane, and how long each has
+    /// waited.
     waits: Vec<(Wait, Duration)>,
 }
 
@@ -82,7 +83,7 @@ impl State {
         std::mem::take(&mut self.outputs)
     }
 
-    /// An error is the last message for that connection.
+    /// Admits an instance. An error is the answer to send before its connection is closed.
     pub fn join(&mut self, join: Join) -> Result<(), ToInstance> {
         let (instance, expected) = (join.index, self.instances.len());
         let instances = join.settings.instances;
@@ -136,7 +137,8 @@ impl State {
                 let message = format!("instance {instance} died in the rendezvous");
                 self.fail(Failure::new(FailureKind::Died, instance, message));
             }
-            // It may have finished its work, so only those who go on to miss it fail.
+            // The instance may have finished its work, so this is not yet a failure. It becomes one
+            // when a peer needs the instance.
             Phase::Running if self.failure.is_none() => {
                 self.outputs.push(Output::All(ToInstance::Lost(instance)));
             }
@@ -330,7 +332,8 @@ impl State {
     }
 }
 
-/// Equal for the members of one call, whatever they think that call is.
+/// Identifies a call by its context and number, on which its members agree even if they disagree
+/// about what the call is.
 fn call_id(wait: &Wait) -> (u64, u64) {
     (wait.call.context, wait.call.sequence)
 }

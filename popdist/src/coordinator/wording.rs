@@ -6,7 +6,8 @@ use crate::protocol::message::Settings;
 
 const NAMED_MAX: usize = 8;
 
-/// "instance 1, instance 4 and instance 5", which a search for any of them finds.
+/// Lists instances as "instance 1, instance 4 and instance 5". The word is repeated so that
+/// searching a log for "instance 4" finds the line.
 pub fn instances(indices: &[usize]) -> String {
     let named = indices.iter().take(NAMED_MAX);
     let mut names: Vec<_> = named.map(|index| format!("instance {index}")).collect();

@@ -11,12 +11,14 @@ use std::{
     },
 };
 
-/// One bit per descriptor, up to the kernel's usual ceiling. A lock could be held across a fork.
+/// Has one bit for each descriptor number, up to the kernel's usual limit. These are atomics
+/// because another thread could be holding a lock at the moment of the fork.
 static WATCHED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
-/// Tells the process that made it from its forked children, without a system call.
+/// Remembers which process created it, so that a forked child can find out that it is one without a
+/// system call.
 #[derive(Clone, Copy)]
 pub struct Origin(usize);
 
@@ -30,7 +32,8 @@ impl Origin {
     }
 }
 
-/// While this lives, a forked child loses the descriptor. Drop it before closing that.
+/// For as long as this exists, a forked child does not keep the descriptor. Drop it before closing
+/// the descriptor.
 pub struct CloseOnFork(usize);
 
 impl CloseOnFork {

@@ -19,8 +19,9 @@ use tokio::{
 use super::{Address, Descriptor, Socket, socket::FLAGS};
 use crate::protocol::handshake::Key;
 
-/// Unproven connections beyond the expected ones. The oldest makes way for a newer one, so idle
-/// strangers use up neither descriptors nor anybody's time.
+/// How many connections may be in the handshake, beyond those that the job needs. The oldest is
+/// dropped to make room for a new one, so idle strangers cannot use up the descriptors or delay the
+/// job.
 const STRANGERS_MAX: usize = 64;
 
 pub struct Listener(AsyncFd<Descriptor>);

@@ -37,7 +37,8 @@ pub async fn dial(addresses: &[Address], key: &Key) -> io::Result<Socket> {
         match outcome {
             None => return Err(error),
             Some(Ok(Ok(socket))) => return Ok(socket),
-            // A refusal says more than an address that is merely dead.
+            // A refusal is kept over any later error, since it tells the user more than an address
+            // that leads nowhere.
             Some(Ok(Err(latest))) if error.kind() != io::ErrorKind::PermissionDenied => {
                 error = latest;
             }
@@ -60,7 +61,7 @@ async fn dial_one(address: Address, key: Key) -> io::Result<Socket> {
     }
 }
 
-/// Sleeps for `duration`, hardly counting time in which the process was stopped.
+/// Sleeps for `duration` in short naps, so that a stop of the process counts as one nap at most.
 pub async fn sleep_while_running(mut duration: Duration) {
     while !duration.is_zero() {
         let nap = duration.min(Duration::from_millis(250));

@@ -51,8 +51,9 @@ impl Descriptor {
         Ok(descriptor)
     }
 
-    /// For a connection within one host, which BBR would pace. It works fully only before the
-    /// handshake, since a socket that has had BBR stays paced. Reno is always allowed.
+    /// Chooses Reno as the congestion control of a connection within one host, where BBR's pacing
+    /// would only slow it down. Any user may choose Reno. Call this before connecting if possible,
+    /// since a socket that has used BBR stays paced.
     pub fn expect_no_congestion(&self) {
         sockopt::set_tcp_congestion(self, "reno").ok();
     }
@@ -150,7 +151,7 @@ impl Socket {
         self.write_all(&framing::frame(message)).await
     }
 
-    /// Not cancel safe.
+    /// Reads one message. Dropping the future halfway loses the bytes that it has read.
     pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
         let mut body = vec![0; framing::body_length(self.read_array().await?)?];
         self.read_exact(&mut body).await?;

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::element::{DataType, Kernel, Reduction};
 
-/// With 32, a payload from `malloc` would land in the kernel's buffer 16 bytes further into a page
-/// than it started, and some CPUs copy over that distance at a tenth of their speed.
+/// The header's size decides where the payload lands in the kernel's buffer. After 32 bytes, a
+/// payload from `malloc` would land 16 bytes further into a page than its source, and some CPUs
+/// copy ten times more slowly at that distance.
 pub const HEADER_BYTES: usize = 48;
 pub type Header = [u8; HEADER_BYTES];
 
@@ -176,7 +177,8 @@ pub fn disagreement(mut callers: [(usize, Call); 2]) -> String {
     format!("instances disagree: {first}, but {second}{groups}")
 }
 
-/// A quick digest that tells honest mistakes apart.
+/// A quick hash, good enough to notice that two instances have different numbers. It is no defence
+/// against an attacker.
 pub fn digest(numbers: impl IntoIterator<Item = usize>) -> u64 {
     numbers.into_iter().fold(1, |state: u64, number| {
         let mixed = (state ^ number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);

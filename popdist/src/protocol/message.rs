@@ -27,7 +27,7 @@ pub struct Settings {
 /// Where an instance accepts channels.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// The likeliest first.
+    /// The addresses of its host, beginning with the one most likely to be reachable.
     pub addresses: Vec<IpAddr>,
     pub port: u16,
     /// Names its abstract Unix socket.
@@ -49,7 +49,7 @@ pub struct Machine {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
     pub endpoint: Endpoint,
-    /// Equal for instances that can share memory.
+    /// A number that is the same for all instances that can share memory.
     pub host: usize,
     pub cores: Cores,
 }
@@ -57,11 +57,12 @@ pub struct Peer {
 /// How the instances of one machine fit its CPUs, which decides how they wait.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cores {
-    /// There is one for each.
+    /// Each instance has a CPU of its own.
     Own,
-    /// They take turns.
+    /// There are more instances than CPUs, so they take turns.
     Shared,
-    /// They outnumber a CPU quota, which even yielding would use up.
+    /// There are more instances than a CPU quota allows for, so even yielding would use up time
+    /// that another needs.
     Rationed,
 }
 

@@ -74,7 +74,7 @@ struct Control {
     commands: UnboundedReceiver<Command>,
 }
 
-/// Why a connection to the coordinator is no longer served.
+/// What to do once a connection to the coordinator has ended.
 enum End {
     Leave(Option<Command>),
     /// The coordinator of an earlier program was just closing.
@@ -82,7 +82,7 @@ enum End {
 }
 
 impl Control {
-    /// Returns the command that ended it.
+    /// Takes part in the job until the instance leaves, and returns the command that told it to.
     async fn run(&mut self, mut rendezvous: Rendezvous) -> Option<Command> {
         let mut coordinator = None;
         let outcome = self.attend(&mut rendezvous, &mut coordinator).await;
@@ -146,7 +146,7 @@ impl Control {
             leave = &mut speaking => {
                 if says_goodbye(&leave) && connection.mesh.get().is_some() {
                     connection.socket.send(&ToCoordinator::Goodbye).await.ok();
-                    // The coordinator hangs up once this instance's index is free for another program.
+                    // The coordinator hangs up once this index is free for another program.
                     tokio::time::timeout(Duration::from_secs(1), listening).await.ok();
                 }
                 return Ok(End::Leave(leave));
@@ -263,7 +263,8 @@ impl ControlConnection<'_> {
         }
     }
 
-    /// Nobody else watches instance 0 when it holds the coordinator.
+    /// Fails the job if the coordinator has gone silent. Without a launcher it runs in instance 0,
+    /// whose silence nobody else would notice.
     fn watch_coordinator(&self, elapsed: Duration) {
         let silence = self.silence.replace(self.silence.get() + elapsed);
         let is_expected =

@@ -68,7 +68,7 @@ impl Listeners {
     }
 }
 
-/// The address to listen at, and those to tell the peers.
+/// Returns the address to listen at, and the addresses at which peers should try to reach it.
 fn interfaces(config: &Config, control: Option<IpAddr>) -> Result<(IpAddr, Vec<IpAddr>)> {
     let loopback = control.filter(IpAddr::is_loopback);
     let loopback = loopback.unwrap_or(Ipv4Addr::LOCALHOST.into());
@@ -169,7 +169,8 @@ impl Mesh {
         };
         let mesh = self.clone();
         tokio::spawn(async move {
-            // A stopped peer is the coordinator's to name, so it gets a head start.
+            // This waits longer than the coordinator does, so that a stopped peer is reported as
+            // silent and not as a failed connection.
             let patience = mesh.config.timeout.saturating_add(Duration::from_secs(2));
             let outcome = tokio::select! {
                 outcome = mesh.connect(lane, peer) => outcome,
@@ -308,7 +309,8 @@ impl Mesh {
         }
         let socket = socket.into_descriptor();
         if is_local {
-            // In a job of several hosts, the listener could not know.
+            // In a job on several hosts, the listener could not know beforehand that this
+            // connection would be local.
             socket.expect_no_congestion();
         }
         Box::new(Channel::Tcp(TcpChannel::new(socket)))

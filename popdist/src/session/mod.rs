@@ -1,7 +1,7 @@
 //! An instance's membership of its job.
 //!
-//! One background thread keeps the control connection, sends heartbeats and makes channels to peers. It
-//! never touches a payload, so it answers even while the program computes.
+//! One background thread keeps the connection to the coordinator, sends heartbeats and makes
+//! channels to peers. It never touches a payload, so it answers even while the program computes.
 
 mod control;
 mod exit;
@@ -103,8 +103,8 @@ impl Session {
         self.commands.send(Command::Tell(message)).ok();
     }
 
-    /// Fails the job. Returns its first failure, which may be another, and whether the
-    /// coordinator knows of that one.
+    /// Fails the job. Returns the job's first failure, which may be an earlier one than `failure`,
+    /// and whether the coordinator has announced it.
     pub fn fail(&self, failure: Failure) -> (Failure, bool) {
         if !self.origin.is_here() {
             return (failure, false);
@@ -113,7 +113,7 @@ impl Session {
         self.status.wait_for(VERDICT_TIMEOUT, |state| {
             state.failure.is_some() || !state.has_coordinator
         });
-        // If the coordinator's own instance died, a closed channel is most likely a knock-on effect.
+        // If the coordinator's own instance died, that is most likely why a channel closed.
         let orphaned = self
             .status
             .update(|state| !state.has_coordinator && state.lost.contains(&0));

@@ -33,7 +33,7 @@ pub struct Status {
     state: Mutex<JobState>,
     changed: Condvar,
     has_failed: AtomicBool,
-    /// Readable from the failure on, to wake threads that sleep in `poll`.
+    /// Becomes readable when the job fails, which wakes the threads that sleep in `poll`.
     alarm: OwnedFd,
     interrupt: Option<fn() -> bool>,
 }
@@ -77,7 +77,8 @@ impl Status {
         }
     }
 
-    /// Also wakes those who wait, to look again.
+    /// Changes the state, and wakes every thread in [`Self::wait_for`] so that it checks its
+    /// condition again.
     pub fn update<T>(&self, change: impl FnOnce(&mut JobState) -> T) -> T {
         let result = change(&mut lock(&self.state));
         self.changed.notify_all();

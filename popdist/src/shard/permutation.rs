@@ -1,6 +1,7 @@
 //! A shuffle that needs no table.
 
-/// Tiny data sets have halves of a bit or two, which take this many rounds to mix evenly.
+/// With a tiny data set, each half of the Feistel network has only a bit or two. It then takes this
+/// many rounds to shuffle evenly.
 const ROUNDS: usize = 12;
 
 /// The order of a data set in one epoch: a function of its length, the seed and the epoch.

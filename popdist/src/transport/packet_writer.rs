@@ -1,7 +1,8 @@
-//! Chooses how packets are written to shared memory, by timing both ways.
+//! Writes packets to shared memory, and chooses between two ways of doing so by timing both.
 //!
-//! Through the cache is faster if the reader's core shares it, and past the cache if not. Which
-//! holds cannot be looked up: threads move, and a virtual machine hides where its cores are.
+//! An ordinary copy is faster if the reader's core has a cache in common with the writer's.
+//! Otherwise it is faster to *stream* the bytes straight to memory. Which case holds cannot be
+//! looked up, because threads move and a virtual machine hides where its cores are.
 
 use std::time::Instant;
 
@@ -9,18 +10,20 @@ use crate::copy::{copy, stream};
 
 /// Smaller packets always go through the cache.
 const TIMED_FROM_BYTES: usize = 32 << 10;
-/// With this much still to send, the buffer comes from memory anyway, and so may the packets.
+/// A send with this much left is always streamed, since a buffer of that size is not in the cache
+/// anyway.
 const STREAM_FROM_BYTES: usize = 2 << 20;
 /// One timed packet in this many takes the way that seems slower, to keep its cost up to date.
 const PROBE_EVERY: u32 = 31;
 /// Streaming costs the reader time too, so it has to be this much faster for the writer.
 const LEAST_GAIN: f32 = 1.4;
-/// A cost falls at once but rises slowly, since an interrupt can make any packet slow.
+/// One packet can raise a recorded cost by at most this factor, since an interrupt can make any
+/// packet slow. A cost may fall by any amount.
 const MOST_RISE: f32 = 1.125;
 
 pub struct PacketWriter {
     packets: u32,
-    /// The recent seconds for a byte: through the cache, and past it.
+    /// The recent cost of a byte in seconds, first for copying and then for streaming.
     costs: [f32; 2],
 }
 
@@ -32,7 +35,8 @@ impl PacketWriter {
         }
     }
 
-    /// Writes a packet, with `unsent` bytes to go from its start.
+    /// Writes one packet. `unsent` is how many bytes of the whole send are left, this packet
+    /// included.
     pub fn write(&mut self, target: &mut [u8], packet: &[u8], unsent: usize) {
         if unsent >= STREAM_FROM_BYTES {
             return stream(target, packet);
@@ -55,7 +59,7 @@ impl PacketWriter {
 
     fn note(&mut self, streamed: bool, cost: f32) {
         let known = &mut self.costs[usize::from(streamed)];
-        // A coarse clock gives zero, from which nothing would rise.
+        // A coarse clock can measure zero, and a cost of zero could never rise again.
         if cost > 0.0 {
             *known = cost.min(*known * MOST_RISE);
         }

@@ -23,7 +23,8 @@ const LINE: usize = 64;
 const INLINE_BYTES: usize = LINE - 8;
 const CELLS: usize = 60;
 
-// One direction's layout. The first two words have two lines each, as CPUs fetch lines in pairs.
+// These are the offsets within the memory of one direction. The first two words each get two cache
+// lines, because CPUs fetch lines in pairs.
 /// Written by the reader: the packets it has finished, and the bulk bytes they covered.
 const RELEASED_AT: usize = 0;
 /// Written by the reader: whether it needs waking, for either direction.
@@ -53,7 +54,8 @@ impl Position {
         }
     }
 
-    /// The low halves are enough to tell how far apart the two ends are.
+    /// Packs the low 32 bits of both counts into one word, which is enough to tell how far apart
+    /// the two ends are.
     fn pack(self) -> u64 {
         (self.packets << 32) | u64::from(self.bulk as u32)
     }
@@ -79,7 +81,7 @@ pub struct ShmChannel {
     written: Position,
     /// The reader's packed position when we last looked, since looking costs a cache miss.
     released: u64,
-    /// Just past the packet that is being read.
+    /// The position that follows the packet being read.
     read: Position,
     /// What is left of that packet's inline and bulk bytes.
     unread: [Range<usize>; 2],
@@ -170,7 +172,8 @@ impl ShmChannel {
         }
     }
 
-    /// After announcing sleep, try the channel once more before sleeping.
+    /// Tells the peer whether this end needs waking. After setting it, try the channel once more
+    /// before sleeping, since the peer may have acted just before it could see the flag.
     pub fn set_sleeping(&mut self, sleeping: bool) {
         let flag = self.memory.word(self.inbound + SLEEPING_AT);
         flag.store(sleeping.into(), Ordering::Relaxed);
@@ -184,7 +187,8 @@ impl ShmChannel {
         }
     }
 
-    /// Pairs with `set_sleeping`: either the peer sees our change, or we see its flag.
+    /// Wakes the peer if it sleeps. The fences here and in `set_sleeping` ensure that either the
+    /// peer sees our change or we see its flag.
     fn wake_peer(&self) {
         fence(Ordering::SeqCst);
         let flag = self.memory.word(self.outbound + SLEEPING_AT);

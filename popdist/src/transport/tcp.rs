@@ -14,9 +14,11 @@ use rustix::{
 use super::Closed;
 use crate::net::Descriptor;
 
-/// A header and a small payload take one read. Larger payloads go straight to their place.
+/// A read asks for at least this much, so that a header and a small payload take one system call.
+/// Larger payloads are read straight into their destination.
 const READ_AHEAD_BYTES: usize = 8 << 10;
-/// Bytes wait here to be added, so it should stay in the cache.
+/// Bytes that are to be combined pass through a buffer, which is kept small enough to stay in the
+/// cache.
 const BUFFER_BYTES_MAX: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 
@@ -78,7 +80,8 @@ impl TcpChannel {
 }
 
 fn is_slow_place(address: usize) -> bool {
-    // Only AMD has this extension, and its presence is cached, unlike the vendor's name.
+    // Only AMD's CPUs have SSE4a. Testing for it is cheaper than reading the vendor's name, because
+    // the standard library caches the answer.
     #[cfg(target_arch = "x86_64")]
     let is_amd = is_x86_feature_detected!("sse4a");
     #[cfg(not(target_arch = "x86_64"))]

@@ -17,7 +17,10 @@ WIDENED = (torch.bool, torch.int8, torch.int16)
 
 
 def buffer(tensor: Tensor) -> tuple[int, int, str]:
-    """`tensor` comes from `readable` or `writable`, and the caller keeps it alive."""
+    """Describes the memory of `tensor` to the native module.
+
+    `tensor` must come from `readable` or `writable`, and the caller must keep it alive.
+    """
     return tensor.data_ptr(), tensor.nbytes, str(tensor.dtype).removeprefix("torch.")
 
 

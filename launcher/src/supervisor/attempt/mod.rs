@@ -162,8 +162,8 @@ impl<'a> Attempt<'a> {
         self.job.agents.busy_hosts().next().is_some()
     }
 
-    /// The abort goes ahead of SIGTERM: that is how an instance tells a peer's death from
-    /// being asked to save and stop.
+    /// Tells the instances that the job has failed. This comes before SIGTERM, so that an instance
+    /// can tell a peer's death from a request to save and stop.
     async fn abort_if_failed(&mut self) {
         let Some(cause) = self.blame.cause().filter(|_| !self.has_aborted) else {
             return;
