@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the peers (PyTorch, ONNX Runtime, Open MPI 5) once, and prints their folder.
 # Needs micromamba and gcc. POPRUN_PEERS chooses the folder.
+# Any arguments are further PyPI packages, to install in the same step.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 peers=${POPRUN_PEERS:-${XDG_CACHE_HOME:-$HOME/.cache}/poprun-rs/peers}
@@ -14,11 +15,12 @@ mkdir -p "$peers"
         micromamba create -y -q -p "$peers/env" -c conda-forge \
             python=3.12 pytorch-cpu 'torchvision=*=cpu*' numpy pip
     fi
-    for package in onnx onnxruntime onnxscript safetensors h5py timm transformers; do
-        if ! compgen -G "$peers/env/lib/python3.*/site-packages/$package" > /dev/null; then
-            "$peers/env/bin/pip" install -q "$package"
-        fi
+    missing=()
+    for package in onnx onnxruntime onnxscript safetensors h5py timm transformers "$@"; do
+        compgen -G "$peers/env/lib/python3.*/site-packages/$package-*.dist-info" > /dev/null ||
+            missing+=("$package")
     done
+    [ ${#missing[@]} = 0 ] || "$peers/env/bin/pip" install -q "${missing[@]}"
     if [ ! -x "$peers/ompi5/bin/mpirun" ]; then
         micromamba create -y -q -p "$peers/ompi5" -c conda-forge 'openmpi=5'
     fi

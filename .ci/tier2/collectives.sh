@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
 # The collectives on buffers beyond 4 GiB, which needs 9 GiB of memory.
-set -euo pipefail
-cd "$(dirname "$0")/../.."
+source "$(dirname "$0")/../common.sh"
+
 cargo test --locked --test job -- --ignored buffers_beyond_4_gib

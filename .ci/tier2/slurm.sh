@@ -1,16 +1,10 @@
 #!/usr/bin/env bash
 # Runs `srun` and examples/train.sbatch on a one-node Slurm of its own, and compares the weights
 # with a plain run's. Needs root. The daemons live in namespaces that end with this script.
-set -euo pipefail
-cd "$(dirname "$0")/../.."
+source "$(dirname "$0")/../common.sh"
 
 if [ "${1:-}" != --inside ]; then
-    packages=(iproute2 munge slurm-client slurmctld slurmd)
-    if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
-        apt-get update -q
-        DEBIAN_FRONTEND=noninteractive apt-get install -y -q --no-install-recommends "${packages[@]}"
-    fi
-    cargo build --quiet
+    needs apt build
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
     timeout --signal KILL 300 unshare --net --uts --pid --mount-proc --kill-child \
@@ -18,7 +12,7 @@ if [ "${1:-}" != --inside ]; then
     exit
 fi
 
-PATH=$(realpath "${CARGO_TARGET_DIR:-target}/debug"):$PATH
+PATH=$built:$PATH
 example=$PWD/examples/train.sbatch
 cd "$2"
 trap '[ $? = 0 ] || tail -n 20 ./*.log ./*.out' EXIT
