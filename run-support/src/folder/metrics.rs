@@ -67,7 +67,7 @@ pub fn parse(text: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
     lines(text).filter_map(|line| Some((serde_json::from_slice(line).ok()?, line)))
 }
 
-#[allow(missing_debug_implementations)]
+#[derive(Debug)]
 pub struct MetricsLog {
     folder: PathBuf,
     lines: File,
