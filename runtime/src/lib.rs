@@ -32,6 +32,7 @@
 
 #![warn(missing_docs)]
 
+mod cpu;
 mod error;
 mod graph;
 mod groups;
@@ -46,10 +47,10 @@ mod session;
 mod tensor;
 mod trace;
 
+pub use cpu::isa::Isa;
 pub use error::{Error, Result};
 pub use graph::{Attribute, Attributes, Builder, Graph, Node, Reduction, TensorId, TensorInfo};
 pub use groups::{CommGroup, Retrieval, VariableSettings};
-pub use kernels::isa::Isa;
 pub use link::{Link, LinkError, Local, ReplicaSet};
 pub use optimizer::{
     Accumulator, Adam, AdamMode, LossScaling, Optimizer, Sgd, UpdateRule, WeightDecayMode,

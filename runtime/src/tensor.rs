@@ -1,12 +1,11 @@
 //! Tensors on the host: what users hand to a graph and get back from it.
 
+use crate::cpu::walk::MAX_RANK;
 use crate::error::{Result, ensure};
 use half::f16;
 use ndarray::{Array, ArrayD, Dimension, IxDyn};
 use std::fmt;
 
-/// The most axes that a tensor may have.
-pub(crate) const MAX_RANK: usize = 8;
 /// The most elements that a tensor may have; kernels index with 32 bits.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 31;
 

@@ -1,7 +1,7 @@
 //! A record of where a session's time goes.
 
+use crate::cpu::threads::lock;
 use crate::graph::Graph;
-use crate::kernels::threads::lock;
 use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 

@@ -1,7 +1,7 @@
 //! The loops of a batch norm that normalises by its micro-batch. Channels are the last axis.
 
 use super::elementwise::Mul;
-use super::isa::vectorized;
+use crate::cpu::isa::vectorized;
 use crate::error::Result;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program, RealRows};
 use crate::tensor::Lane;

@@ -1,11 +1,11 @@
 //! Kernels that move elements without changing them.
 
-use super::isa::vectorized;
 use super::reduce::add_into;
-use super::walk::{Walk, broadcast_strides, strides_of};
+use crate::cpu::isa::vectorized;
+use crate::cpu::walk::{Walk, broadcast_strides, inverse, reorder, strides_of};
 use crate::error::Result;
 use crate::program::{
-    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Word,
+    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Source, Step, Word,
 };
 use crate::tensor::Lane;
 
@@ -185,22 +185,29 @@ impl Kernel for Embed {
     }
 }
 
-/// The permutation that undoes `order`.
-pub(crate) fn inverse(order: &[usize]) -> Vec<usize> {
-    let mut inverse = vec![0; order.len()];
-    order
-        .iter()
-        .enumerate()
-        .for_each(|(position, &axis)| inverse[axis] = position);
-    inverse
-}
-
-/// `items` picked in `order`.
-pub(crate) fn reorder<T: Copy>(items: &[T], order: &[usize]) -> Vec<T> {
-    order.iter().map(|&index| items[index]).collect()
-}
-
 impl Program {
+    /// Adds a step that hands `source` to the session as soon as it is ready.
+    pub(crate) fn collect(&mut self, source: BufferId, how: Collect) -> BufferId {
+        let sink = self.add_source(self.lane(source), &self.shape(source), Source::External);
+        let producer = self
+            .steps
+            .iter()
+            .rposition(|step| step.outputs.contains(&source));
+        let neighbour = self.steps.get(producer.unwrap_or(0));
+        let (node, is_backward) =
+            neighbour.map_or((0, false), |step| (step.node, step.is_backward));
+        let step = Step {
+            kernel: Box::new(how),
+            inputs: vec![source],
+            outputs: vec![sink],
+            node,
+            is_backward,
+        };
+        self.steps
+            .insert(producer.map_or(0, |index| index + 1), step);
+        sink
+    }
+
     /// `source` under another shape of the same length.
     pub(crate) fn reshape(&mut self, source: BufferId, shape: &[usize]) -> BufferId {
         if self.shape(source) == shape {

@@ -1,8 +1,8 @@
 //! Kernels that apply a scalar function to every element.
 
-use super::isa::vectorized;
-use super::math;
-use super::walk::{Walk, broadcast_strides};
+use crate::cpu::isa::vectorized;
+use crate::cpu::math;
+use crate::cpu::walk::{Walk, broadcast_strides};
 use crate::error::{Result, ensure};
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;
@@ -68,7 +68,7 @@ pub(crate) use function;
 function! { Relu, |x| math::gated(x, x), Output |gradient, y| math::gated(gradient, y) }
 function! {
     Gelu,
-    |x| x * math::normal_share(x),
+    |x| math::gelu(x),
     Input |gradient, x| {
         gradient * (math::normal_share(x) + x * math::NORMAL_PEAK * math::exp(-0.5 * x * x))
     }

@@ -1,6 +1,6 @@
 //! Sums along axes, in one fixed order.
 
-use super::isa::vectorized;
+use crate::cpu::isa::vectorized;
 use crate::error::Result;
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;

@@ -2,7 +2,7 @@
 //! element rather than being compiled for each function.
 
 use super::elementwise::broadcast_walk;
-use super::walk::Walk;
+use crate::cpu::walk::Walk;
 use crate::error::Result;
 use crate::program::{
     Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Word,

@@ -1,8 +1,8 @@
 //! Functions of one float.
 
 use super::{Call, Lowered, Operator};
+use crate::cpu::math::{self, NORMAL_PEAK};
 use crate::kernels::elementwise::{Function, Gelu, Relu, function};
-use crate::kernels::math::{self, NORMAL_PEAK};
 use crate::program::Program;
 use std::f32::consts::FRAC_2_SQRT_PI;
 

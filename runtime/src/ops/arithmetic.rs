@@ -3,9 +3,9 @@
 use super::activation::{Abs, Clamp, Floor, Log, Neg, Sqrt, Square, map};
 use super::cast::convert;
 use super::{Call, Lowered, MANY, Operator};
+use crate::cpu::math;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Add, Div, Mul, Pair, Scale, function, pair};
-use crate::kernels::math;
 use crate::program::{Backward, BufferId, Program, Value};
 use crate::tensor::{DType, Lane};
 

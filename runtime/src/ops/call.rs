@@ -1,9 +1,10 @@
 //! One use of an op: checked access to its inputs and attributes.
 
+use crate::cpu::walk::MAX_RANK;
 use crate::error::{Error, Result, ensure, invalid};
 use crate::graph::{Attribute, Graph, Node, Role};
 use crate::program::Value;
-use crate::tensor::{DType, MAX_RANK, Words};
+use crate::tensor::{DType, Words};
 
 pub(crate) struct Call<'a> {
     pub(super) graph: &'a Graph,

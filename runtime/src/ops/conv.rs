@@ -3,15 +3,15 @@
 //! Pixels near an edge see only part of the window. Each set of pixels that sees the same part is
 //! a product of its own, so no time goes into multiplying the padding.
 
-use super::pooled_conv;
 use super::stencil::depthwise;
 use super::window::{Slide, channels_last, output_shape};
-use super::{Call, Lowered, Operator};
+use super::{Call, Lowered, Operator, pooled_conv};
+use crate::cpu::gemm::{Matrices, Offsets, Part};
+use crate::cpu::walk::strides_of;
 use crate::error::{Result, ensure};
 use crate::kernels::copy::Window;
 use crate::kernels::elementwise::Add;
-use crate::kernels::product::{Matrices, Offsets, Part, Product};
-use crate::kernels::walk::strides_of;
+use crate::kernels::gemm::Gemm;
 use crate::program::{BufferId, Program};
 use crate::tensor::Lane;
 use std::collections::BTreeMap;
@@ -213,9 +213,9 @@ impl Convolution {
         &self,
         classes: impl Fn(&Slide) -> Vec<Class>,
         part: impl Fn(&[&Class]) -> Part,
-    ) -> Product {
+    ) -> Gemm {
         let axes: Vec<_> = self.slides.iter().map(classes).collect();
-        Product::new(
+        Gemm::new(
             combinations(&axes)
                 .iter()
                 .map(|classes| part(classes))
@@ -284,7 +284,7 @@ impl Convolution {
         }
     }
 
-    fn forward(&self) -> Product {
+    fn forward(&self) -> Gemm {
         self.product(
             |slide| {
                 classify(slide.output, slide.kernel, |output, tap| {
@@ -304,7 +304,7 @@ impl Convolution {
         )
     }
 
-    fn image_gradient(&self) -> Product {
+    fn image_gradient(&self) -> Gemm {
         self.product(
             |slide| {
                 classify(slide.input, slide.kernel, |input, tap| {
@@ -324,7 +324,7 @@ impl Convolution {
         )
     }
 
-    fn filter_gradient(&self) -> Product {
+    fn filter_gradient(&self) -> Gemm {
         self.product(
             |slide| {
                 classify(slide.kernel, slide.output, |tap, output| {

@@ -1,9 +1,9 @@
 //! Dropout. Its mask depends on the seed, the step, the micro-batch and the node, and nothing else.
 
 use super::{Call, Lowered, Operator};
+use crate::cpu::isa::vectorized;
 use crate::error::{Result, ensure, invalid};
 use crate::kernels::elementwise::Mul;
-use crate::kernels::isa::vectorized;
 use crate::program::{Context, Inputs, Kernel, Outputs, Program, Value};
 use crate::random::{Stream, digest, digest_bytes};
 use crate::tensor::{DType, Lane};

@@ -2,9 +2,9 @@
 
 use super::call::resolve_axis;
 use super::{Call, Lowered, Operator};
+use crate::cpu::walk::{Walk, strides_of};
 use crate::error::{Result, ensure};
 use crate::kernels::reduce::add_into;
-use crate::kernels::walk::{Walk, strides_of};
 use crate::program::{
     Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Value, Word,
 };

@@ -3,9 +3,9 @@
 use super::arithmetic::{Sub, combine};
 use super::call::resolve_axis;
 use super::{Call, Lowered, Operator};
+use crate::cpu::isa::vectorized;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Add, Mul, Scale};
-use crate::kernels::isa::vectorized;
 use crate::kernels::reduce::{sum, sum_of_squares};
 use crate::program::{
     Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Value,

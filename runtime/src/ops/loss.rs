@@ -4,9 +4,10 @@ use super::activation::{Abs, Neg, Square};
 use super::arithmetic::{Sub, combine};
 use super::softmax::softmax;
 use super::{Call, Lowered, Operator};
+use crate::cpu::math;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Function, Saved, Scale};
-use crate::kernels::{math, reduce::sum};
+use crate::kernels::reduce::sum;
 use crate::program::{
     Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, RealRows, Value,
 };

@@ -2,9 +2,10 @@
 
 use super::arithmetic::combine;
 use super::{Call, Lowered, Operator};
+use crate::cpu::gemm::{Matrices, Offsets, Part};
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Add, Scale, broadcast_shape};
-use crate::kernels::product::{Matrices, Offsets, Part, Product};
+use crate::kernels::gemm::differentiable;
 use crate::program::{BufferId, Program, Source, Value};
 use crate::tensor::Lane;
 use std::ops::Range;
@@ -138,39 +139,4 @@ fn layout(x: &Value, batch_axes: usize) -> Matrices {
         rows: grid(batch_axes..last),
         columns: grid(last..last + 1),
     }
-}
-
-fn differentiable(part: Part) -> Product {
-    Product::new(vec![part.clone()]).with_gradients(move |program, flow| {
-        let (Part { a, b, c }, gradient) = (part.clone(), flow.gradient());
-        let of_left = Part {
-            a: c.clone(),
-            b: b.transposed(),
-            c: a.clone(),
-        };
-        let of_right = Part {
-            a: a.transposed(),
-            b: c,
-            c: b,
-        };
-        let (left, right) = (flow.inputs[0], flow.inputs[1]);
-        let gradients = [
-            (of_left, [gradient, right], left),
-            (of_right, [left, gradient], right),
-        ];
-        let emitted = gradients.map(|(part, [first, second], like)| {
-            let (part, inputs) = if part.c.columns.is_contiguous() {
-                (part, [first, second])
-            } else {
-                (part.swapped(), [second, first])
-            };
-            Some(program.emit(
-                Product::new(vec![part]),
-                &inputs,
-                Lane::Float,
-                &program.shape(like),
-            ))
-        });
-        Ok(emitted.to_vec())
-    })
 }

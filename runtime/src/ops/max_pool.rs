@@ -3,9 +3,9 @@
 use super::cast::convert;
 use super::window::{Windows, channels_last, output_shape, pool_slides};
 use super::{Call, Lowered, Operator};
+use crate::cpu::isa::vectorized;
 use crate::error::{Result, ensure};
 use crate::kernels::elementwise::{Map, Relu};
-use crate::kernels::isa::vectorized;
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::{DType, Lane};
 use std::sync::Arc;

@@ -5,9 +5,9 @@
 
 use super::max_pool::is_thinned_by_pool;
 use super::window::{Slide, unchecked_reads};
+use crate::cpu::gemm::are_finite;
+use crate::cpu::isa::vectorized;
 use crate::error::Result;
-use crate::kernels::isa::vectorized;
-use crate::kernels::product::are_finite;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;
 use std::cmp::Reverse;

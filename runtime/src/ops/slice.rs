@@ -2,8 +2,9 @@
 
 use super::call::{resolve_axes, resolve_axis};
 use super::{Call, Lowered, MANY, Operator};
+use crate::cpu::walk::reorder;
 use crate::error::{Result, ensure, invalid};
-use crate::kernels::copy::{Window, reorder};
+use crate::kernels::copy::Window;
 use crate::kernels::elementwise::broadcast_shape;
 use crate::program::Program;
 

@@ -5,9 +5,9 @@
 
 use super::window::{Slide, channels_last, output_shape, pool_slides, reads};
 use super::{Call, Lowered, Operator};
+use crate::cpu::isa::vectorized;
 use crate::error::Result;
 use crate::kernels::elementwise::Div;
-use crate::kernels::isa::vectorized;
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::{Lane, Tensor};
 use ndarray::Array1;

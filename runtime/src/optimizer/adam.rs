@@ -1,8 +1,8 @@
 //! Adam and its kin, by PopART's equations.
 
 use super::{Course, Piece, check_not_negative, flushed, setters};
+use crate::cpu::math;
 use crate::error::{Result, ensure};
-use crate::kernels::math;
 
 /// The members of the [`Adam`] family.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,9 +1,9 @@
 //! What a kernel implements, and what it is told when it runs.
 
 use super::{BufferId, Inputs, Outputs, Program};
+use crate::cpu::isa::Isa;
+use crate::cpu::threads::Pool;
 use crate::error::{Error, Result, invalid};
-use crate::kernels::isa::Isa;
-use crate::kernels::threads::Pool;
 use crate::trace::Recorder;
 use std::any::Any;
 

@@ -18,7 +18,7 @@ pub(crate) use kernel::{
 pub(crate) use memory::{ALIGNMENT, AreaId, Inputs, Memory, Outputs, Place, Rows};
 pub(crate) use value::Value;
 
-use crate::kernels::copy::Collect;
+use crate::cpu::walk::reorder;
 use crate::tensor::{Lane, Tensor, Words};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -196,28 +196,6 @@ impl Program {
         output
     }
 
-    /// Adds a step that hands `source` to the session as soon as it is ready.
-    pub(crate) fn collect(&mut self, source: BufferId, how: Collect) -> BufferId {
-        let sink = self.add_source(self.lane(source), &self.shape(source), Source::External);
-        let producer = self
-            .steps
-            .iter()
-            .rposition(|step| step.outputs.contains(&source));
-        let neighbour = self.steps.get(producer.unwrap_or(0));
-        let (node, is_backward) =
-            neighbour.map_or((0, false), |step| (step.node, step.is_backward));
-        let step = Step {
-            kernel: Box::new(how),
-            inputs: vec![source],
-            outputs: vec![sink],
-            node,
-            is_backward,
-        };
-        self.steps
-            .insert(producer.map_or(0, |index| index + 1), step);
-        sink
-    }
-
     pub(crate) fn place(&mut self, id: BufferId, area: AreaId, offset: usize) {
         self.buffer_mut(id).source = Source::Placed(Place {
             area,
@@ -257,7 +235,7 @@ impl Program {
         };
         let moved = Source::Variable {
             index: *index,
-            order: crate::kernels::copy::reorder(order, by),
+            order: reorder(order, by),
         };
         let unread = !self.steps.iter().any(|step| step.inputs.contains(&source));
         if unread {

@@ -1,11 +1,12 @@
 //! Rewrites that make a program cheaper and leave its bits alone.
 
 use super::{BufferId, Program, Source, Step};
+use crate::cpu::gemm::{Action, Finish, Operand};
+use crate::cpu::isa::Isa;
+use crate::cpu::walk::Walk;
 use crate::kernels::copy::{Collect, Reshape};
 use crate::kernels::elementwise::{Add, Div, Gelu, Map, MapGradient, Mul, Relu, Zip};
-use crate::kernels::isa::Isa;
-use crate::kernels::product::{Action, Finish, Operand, Product};
-use crate::kernels::walk::Walk;
+use crate::kernels::gemm::Gemm;
 use crate::tensor::Lane;
 use std::collections::{HashMap, HashSet};
 
@@ -87,14 +88,15 @@ impl Program {
             if let Some((earlier, side, finish)) = candidates.max_by_key(|candidate| candidate.0) {
                 let mut merged = steps[earlier].take().expect("seen above");
                 merged
-                    .kernel_as_mut::<Product>()
+                    .kernel_as_mut::<Gemm>()
                     .expect("seen above")
+                    .product
                     .finish_with(finish);
                 merged.inputs.extend(step.inputs.get(1 - side));
                 merged.outputs = step.outputs;
                 step = merged;
             }
-            if step.kernel_as::<Product>().is_some() {
+            if step.kernel_as::<Gemm>().is_some() {
                 products.insert(step.outputs[0], steps.len());
             }
             steps.push(Some(step));
@@ -138,8 +140,9 @@ impl Program {
                 .inputs
                 .get(1)
                 .is_some_and(|&right| self.buffer(right).fixed);
-            let product = step.kernel_as_mut::<Product>();
-            if let Some(pack) = product.and_then(|product| product.split_off_packing(isa, fixed)) {
+            let product = step.kernel_as_mut::<Gemm>();
+            if let Some(pack) = product.and_then(|gemm| gemm.product.split_off_packing(isa, fixed))
+            {
                 (self.node, self.is_backward) = (step.node, step.is_backward);
                 let shape = pack.shape();
                 step.inputs[1] = self.emit(pack, &[step.inputs[1]], Lane::Float, &shape);
@@ -149,8 +152,8 @@ impl Program {
     }
 }
 
-/// What `walk` reads beside its operand `side`, if `product`, which writes that, can read it too.
-fn other_operand(walk: &Walk<2>, side: usize, product: &Product) -> Option<Operand> {
+/// What `walk` reads beside its operand `side`, if `gemm`, which writes that, can read it too.
+fn other_operand(walk: &Walk<2>, side: usize, gemm: &Gemm) -> Option<Operand> {
     let pair = |own: usize, other: usize| {
         [0, 1].map(|operand| if operand == side { own } else { other } as isize)
     };
@@ -172,5 +175,5 @@ fn other_operand(walk: &Walk<2>, side: usize, product: &Product) -> Option<Opera
         }
         _ => return None,
     };
-    (walk.steps() == [1, 1] && len > 0 && product.has_rows_of(len)).then_some(operand)
+    (walk.steps() == [1, 1] && len > 0 && gemm.product.has_rows_of(len)).then_some(operand)
 }

@@ -1,8 +1,8 @@
 //! What a session is told: how data flows through a run, and how the work is done.
 
+use crate::cpu::isa::Isa;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
-use crate::kernels::isa::Isa;
 use crate::optimizer::setters;
 
 /// The most threads or stages that a session starts.

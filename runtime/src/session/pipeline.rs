@@ -1,7 +1,7 @@
 //! Runs the micro-batches of one batch through the stages, each stage on its own thread.
 
+use crate::cpu::threads::{Pool, lock};
 use crate::error::{Error, Result};
-use crate::kernels::threads::{Pool, lock};
 use crate::program::{Context, Instruction, Memory};
 use std::ops::Range;
 use std::sync::{Condvar, Mutex, PoisonError};

@@ -1,6 +1,6 @@
 //! Moves weights by a step, and rounds them to their variable's type.
 
-use crate::kernels::math::{round_half, round_half_stochastic};
+use crate::cpu::math::{round_half, round_half_stochastic};
 use crate::optimizer::Piece;
 use crate::random::Stream;
 

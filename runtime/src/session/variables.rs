@@ -2,11 +2,10 @@
 
 use super::lowering::{Change, Lowering};
 use super::peers::{Board, Peers};
+use crate::cpu::walk::{Walk, inverse, reorder, strides_of};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Role, TensorId};
 use crate::groups::{CommGroup, Grouping, Retrieval};
-use crate::kernels::copy::{inverse, reorder};
-use crate::kernels::walk::{Walk, strides_of};
 use crate::link::ReplicaSet;
 use crate::program::{ALIGNMENT, AreaId, Memory, Rows};
 use crate::tensor::{DType, Tensor, Words};
@@ -160,7 +159,7 @@ impl Variables {
             if variable.dtype == DType::F16 {
                 stored
                     .iter_mut()
-                    .for_each(|weight| *weight = crate::kernels::math::round_half(*weight));
+                    .for_each(|weight| *weight = crate::cpu::math::round_half(*weight));
             }
             memory.area_mut::<f32>(bucket.weights)[row * bucket.weights_len..]
                 [variable.range.clone()]

@@ -4,10 +4,10 @@ mod bins;
 
 use super::window::channels_last;
 use super::{Call, Lowered, Operator};
+use crate::cpu::isa::vectorized;
+use crate::cpu::math;
+use crate::cpu::threads::SCRATCH_LEN;
 use crate::error::{Result, ensure};
-use crate::kernels::isa::vectorized;
-use crate::kernels::math;
-use crate::kernels::threads::SCRATCH_LEN;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::{Lane, checked_len};
 use bins::Bin;

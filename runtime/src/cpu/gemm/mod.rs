@@ -10,31 +10,25 @@ mod sparse;
 mod sweep;
 mod task;
 mod tile;
-mod vector;
 
-pub(crate) use finish::{Action, Finish, Operand};
+pub(crate) use finish::{Action, Finish, Operand, Operands};
 pub(crate) use layout::{Matrices, Offsets, Part};
-pub(crate) use pack::are_finite;
+pub(crate) use pack::{Pack, are_finite};
 
-use super::isa::Isa;
-use crate::error::Result;
-use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
-use pack::Pack;
+use crate::cpu::isa::Isa;
+use crate::cpu::threads::Pool;
 use shares::{LEAST_SHARED_WORK, Shares};
 use std::ops::Range;
 use task::{Target, Task, panel_width};
 
-type GradientRule = Box<dyn Fn(&mut Program, &Backward) -> Gradients + Send + Sync>;
-
-/// Multiplies input 0 by input 1. The parts together write every element of the output once.
+/// A product of two operands. Its parts together write every element of the output once.
 pub(crate) struct Product {
     parts: Vec<Part>,
-    /// The lines in each panel of input 1, if that comes packed.
+    /// The lines in each panel of the right operand, if that comes packed.
     packed_lines: Option<usize>,
-    /// For each part, the rows of input 1 that it reads, as runs of neighbours.
+    /// For each part, the rows of the right operand that it reads, as runs of neighbours.
     runs: Vec<Vec<Range<usize>>>,
     finish: Vec<Finish>,
-    gradient: Option<GradientRule>,
 }
 
 impl Product {
@@ -52,17 +46,6 @@ impl Product {
             parts,
             packed_lines: None,
             finish: Vec::new(),
-            gradient: None,
-        }
-    }
-
-    pub(crate) fn with_gradients(
-        self,
-        rule: impl Fn(&mut Program, &Backward) -> Gradients + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            gradient: Some(Box::new(rule)),
-            ..self
         }
     }
 
@@ -80,7 +63,7 @@ impl Product {
         self.finish.push(finish);
     }
 
-    /// Hands the packing of input 1 to a step of its own, if that saves work: because the operand
+    /// Hands the packing of the right operand to a step of its own, if that saves work: because the operand
     /// is `fixed` between runs, or because several parts read it.
     pub(crate) fn split_off_packing(&mut self, isa: Isa, fixed: bool) -> Option<Pack> {
         if !fixed && self.parts.len() < 2 {
@@ -90,21 +73,25 @@ impl Product {
         (self.packed_lines, self.runs) = (Some(packed.lines), packed.runs);
         Some(pack)
     }
-}
 
-impl Kernel for Product {
-    fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
-        let (left, right) = (inputs.get::<f32>(0), inputs.get::<f32>(1));
-        let output = outputs.take::<f32>();
+    /// Writes `left × right` to `output`.
+    pub(crate) fn run(
+        &self,
+        isa: Isa,
+        pool: &Pool,
+        [left, right]: [&[f32]; 2],
+        operands: &dyn Operands,
+        output: &mut [f32],
+    ) {
         let fits = |part: &Part| part.a.fits(left.len()) && part.c.fits(output.len());
         assert!(
             self.parts.iter().all(fits),
             "the matrices of a product must lie in their buffers"
         );
-        let (target, width) = (Target(output.as_mut_ptr()), panel_width(context.isa));
+        let (target, width) = (Target(output.as_mut_ptr()), panel_width(isa));
         let tasks = self.parts.iter().zip(&self.runs).flat_map(|(part, runs)| {
             let is_sparse = sparse::pays(part, left);
-            let shares = Shares::new(part, context.pool.threads(), width, is_sparse);
+            let shares = Shares::new(part, pool.threads(), width, is_sparse);
             (0..part.c.batches.len() * shares.count).map(move |task| {
                 let (batch, [rows, columns]) =
                     (task / shares.count, shares.get(task % shares.count));
@@ -125,30 +112,20 @@ impl Kernel for Product {
                     packed_lines: self.packed_lines,
                     runs,
                     finish: &self.finish,
-                    inputs,
+                    operands,
                     target,
                 }
             })
         });
         // SAFETY: `new` and the assertion above checked the parts. Their outputs are disjoint, and
         // so are the shares of each.
-        let run = |task: Task, scratch: &mut _| unsafe { task.run(context.isa, scratch) };
+        let run = |task: Task, scratch: &mut _| unsafe { task.run(isa, scratch) };
         if self.parts.iter().map(Part::multiply_adds).sum::<usize>() >= LEAST_SHARED_WORK {
-            context.pool.for_each(tasks, run);
+            pool.for_each(tasks, run);
         } else {
-            context
-                .pool
-                .for_each(std::iter::once(tasks), |tasks, scratch| {
-                    tasks.for_each(|task| run(task, scratch))
-                });
-        }
-        Ok(())
-    }
-
-    fn gradients(&self, program: &mut Program, flow: &Backward) -> Gradients {
-        match &self.gradient {
-            Some(rule) => rule(program, flow),
-            None => Err(crate::program::no_gradient()),
+            pool.for_each(std::iter::once(tasks), |tasks, scratch| {
+                tasks.for_each(|task| run(task, scratch))
+            });
         }
     }
 }

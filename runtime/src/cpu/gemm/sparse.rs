@@ -8,8 +8,8 @@ use super::layout::Part;
 use super::pack::{are_finite, pack};
 use super::sweep::{DEPTH, Sweep, VECTORS, nonzero_bits};
 use super::task::{Panels, Task, even_pieces, pieces};
-use super::vector::{Vector, prefetch_all};
-use crate::kernels::threads::{SCRATCH_LEN, Scratch};
+use crate::cpu::threads::{SCRATCH_LEN, Scratch};
+use crate::cpu::vector::{Vector, prefetch_all};
 use std::ops::Range;
 
 /// Rows and columns that are finished together, so that their sums stay in the L2 cache.

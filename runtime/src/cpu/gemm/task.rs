@@ -1,11 +1,10 @@
 //! One thread's share of a product, and its view of the operands.
 
-use super::finish::Finish;
+use super::finish::{Finish, Operands};
 use super::layout::Part;
-use super::vector::Vector;
-use crate::kernels::isa::{Family, Isa};
-use crate::kernels::threads::Scratch;
-use crate::program::Inputs;
+use crate::cpu::isa::{Family, Isa};
+use crate::cpu::threads::Scratch;
+use crate::cpu::vector::Vector;
 use std::ops::Range;
 
 /// The columns of a panel, and so of a tile.
@@ -51,7 +50,7 @@ pub(super) struct Task<'a> {
     pub(super) runs: &'a [Range<usize>],
     pub(super) finish: &'a [Finish],
     /// What `finish` reads.
-    pub(super) inputs: Inputs<'a>,
+    pub(super) operands: &'a dyn Operands,
     pub(super) target: Target,
 }
 
@@ -106,7 +105,7 @@ impl Task<'_> {
     pub(super) unsafe fn finish_rows(&self, c_rows: &[u32], columns: Range<usize>) {
         let base = self.part.c.batches[self.batch] as usize + columns.start;
         for finish in self.finish {
-            let finisher = finish.prepare(self.inputs, base);
+            let finisher = finish.prepare(self.operands, base);
             for &row in c_rows {
                 let start = self.target.0.wrapping_add(base + row as usize);
                 // SAFETY: the caller's contract.

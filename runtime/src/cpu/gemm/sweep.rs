@@ -1,7 +1,7 @@
 //! The micro-kernel for a sparse left operand: row by row, it adds the terms that are not zero.
 
 use super::task::Panels;
-use super::vector::{Vector, prefetch_all};
+use crate::cpu::vector::{Vector, prefetch_all};
 
 /// The terms that are taken together: a bit for each fills a mask.
 pub(super) const DEPTH: usize = u64::BITS as usize;

@@ -1,6 +1,7 @@
 //! Visits a shape in row-major order while following strides into other buffers.
 
-use crate::tensor::MAX_RANK;
+/// The most axes that a tensor may have.
+pub(crate) const MAX_RANK: usize = 8;
 
 /// The row-major strides of `shape`.
 pub(crate) fn strides_of(shape: &[usize]) -> Vec<isize> {
@@ -146,4 +147,19 @@ impl<const N: usize> Iterator for Runs<'_, N> {
         }
         Some((range, starts))
     }
+}
+
+/// The permutation that undoes `order`.
+pub(crate) fn inverse(order: &[usize]) -> Vec<usize> {
+    let mut inverse = vec![0; order.len()];
+    order
+        .iter()
+        .enumerate()
+        .for_each(|(position, &axis)| inverse[axis] = position);
+    inverse
+}
+
+/// `items` picked in `order`.
+pub(crate) fn reorder<T: Copy>(items: &[T], order: &[usize]) -> Vec<T> {
+    order.iter().map(|&index| items[index]).collect()
 }

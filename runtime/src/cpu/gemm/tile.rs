@@ -2,7 +2,7 @@
 
 use super::left::Left;
 use super::task::Panels;
-use super::vector::{Vector, prefetch};
+use crate::cpu::vector::{Vector, prefetch};
 use std::ops::Range;
 
 /// Rows of a tile. With two or four vectors across, its sums fill most of the registers.

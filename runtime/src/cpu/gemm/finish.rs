@@ -1,7 +1,6 @@
 //! Elementwise work that a product does on its rows while they are still in the cache.
 
-use crate::kernels::elementwise::{Function, Gelu, Relu};
-use crate::program::Inputs;
+use crate::cpu::math::{gated, gelu};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Action {
@@ -28,6 +27,12 @@ pub(crate) enum Operand {
     Whole,
 }
 
+/// Holds the operands of a product's fused steps.
+pub(crate) trait Operands: Sync {
+    /// The values for a [`Finish::input`].
+    fn values(&self, input: usize) -> &[f32];
+}
+
 /// One fused step. It gives the bits of the kernel that it replaces.
 #[derive(Clone, Copy)]
 pub(crate) struct Finish {
@@ -46,10 +51,10 @@ pub(super) struct Finisher<'a> {
 impl Finish {
     /// Gets ready for rows that start `base` elements past their own offset.
     #[inline(always)]
-    pub(super) fn prepare(self, inputs: Inputs<'_>, base: usize) -> Finisher<'_> {
+    pub(super) fn prepare(self, operands: &dyn Operands, base: usize) -> Finisher<'_> {
         let values = match self.operand {
             Operand::None => &[0.0],
-            _ => inputs.get::<f32>(self.input),
+            _ => operands.values(self.input),
         };
         let period = match self.operand {
             Operand::RowPerBlock { len, .. } => len,
@@ -70,12 +75,12 @@ impl Finisher<'_> {
             Action::Add => self.combine(sums, row, |sum, other| sum + other),
             Action::Multiply => self.combine(sums, row, |sum, other| sum * other),
             Action::Divide => self.combine(sums, row, |sum, other| sum / other),
-            Action::Gate => self.combine(sums, row, |sum, other| Relu.chain(sum, other)),
+            Action::Gate => self.combine(sums, row, |sum, other| gated(sum, other)),
             // Adding a zero that the compiler cannot see keeps it from masked stores; see `gated`.
-            Action::Relu => self.combine(sums, row, |sum, zero| Relu.value(sum) + zero),
+            Action::Relu => self.combine(sums, row, |sum, zero| gated(sum, sum) + zero),
             Action::Gelu => {
                 for sum in sums {
-                    *sum = Gelu.value(*sum);
+                    *sum = gelu(*sum);
                 }
             }
         }

@@ -1,10 +1,8 @@
 //! Lays the right operand out as panels: a few columns wide, one row after another.
 
 use super::layout::{Matrices, Offsets, Part};
-use super::vector::{LINE_LEN, transposed};
-use crate::error::Result;
-use crate::kernels::isa::vectorized;
-use crate::program::{Context, Inputs, Kernel, Outputs};
+use crate::cpu::isa::{Isa, vectorized};
+use crate::cpu::vector::{LINE_LEN, transposed};
 use std::ops::Range;
 
 /// The side of the squares that are transposed in registers.
@@ -191,6 +189,29 @@ impl Pack {
             self.width,
         ]
     }
+
+    /// Packs `operand` into `chunk`, which holds whole panels from element `start` of the output on.
+    pub(crate) fn fill(&self, isa: Isa, operand: &[f32], start: usize, chunk: &mut [f32]) {
+        let Matrices {
+            batches,
+            rows,
+            columns,
+        } = &self.operand;
+        let [_, panels, depth, width] = self.shape();
+        for (index, panel) in (start / (depth * width)..).zip(chunk.chunks_mut(depth * width)) {
+            let source = &operand[batches[index / panels] as usize..];
+            let first = index % panels * width;
+            let columns = &columns[first..columns.len().min(first + width)];
+            let (panel, verdict) = panel.split_at_mut(rows.len() * width);
+            vectorized!(isa, {
+                match width {
+                    16 => pack::<16>(source, rows, columns, panel),
+                    _ => pack::<64>(source, rows, columns, panel),
+                }
+                verdict.fill(if are_finite(panel) { 0.0 } else { f32::NAN });
+            });
+        }
+    }
 }
 
 /// The positions of `wanted` in the sorted `rows`, as runs.
@@ -206,31 +227,4 @@ fn runs_in(rows: &[u32], wanted: &[u32]) -> Vec<Range<usize>> {
         }
     }
     runs
-}
-
-impl Kernel for Pack {
-    fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
-        let Matrices {
-            batches,
-            rows,
-            columns,
-        } = &self.operand;
-        let [_, panels, depth, width] = self.shape();
-        context.split(outputs.take::<f32>(), depth * width, |start, chunk| {
-            for (index, panel) in (start / (depth * width)..).zip(chunk.chunks_mut(depth * width)) {
-                let source = &inputs.get::<f32>(0)[batches[index / panels] as usize..];
-                let first = index % panels * width;
-                let columns = &columns[first..columns.len().min(first + width)];
-                let (panel, verdict) = panel.split_at_mut(rows.len() * width);
-                vectorized!(context.isa, {
-                    match width {
-                        16 => pack::<16>(source, rows, columns, panel),
-                        _ => pack::<64>(source, rows, columns, panel),
-                    }
-                    verdict.fill(if are_finite(panel) { 0.0 } else { f32::NAN });
-                });
-            }
-        });
-        Ok(())
-    }
 }

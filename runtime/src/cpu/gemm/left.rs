@@ -2,7 +2,7 @@
 
 use super::dense::MAX_BLOCK_DEPTH;
 use super::tile::TILE_ROWS;
-use super::vector::{LINE_LEN, prefetch};
+use crate::cpu::vector::{LINE_LEN, prefetch};
 
 /// Rows that are gathered together, so that most of each cache line is used.
 pub(super) const GROUP_ROWS: usize = 4 * TILE_ROWS;

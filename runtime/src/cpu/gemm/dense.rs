@@ -5,8 +5,8 @@ use super::left::{GROUP_ROWS, Left, gather};
 use super::pack::pack;
 use super::task::{Panels, Task, even_pieces, pieces};
 use super::tile::{Block, TILE_ROWS, strip};
-use super::vector::Vector;
-use crate::kernels::threads::{SCRATCH_LEN, Scratch};
+use crate::cpu::threads::{SCRATCH_LEN, Scratch};
+use crate::cpu::vector::Vector;
 use std::ops::Range;
 
 /// The floats of a packed block: half of a small L2 cache.

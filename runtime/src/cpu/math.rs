@@ -206,6 +206,12 @@ pub(crate) fn normal_share(x: f32) -> f32 {
     if x > 0.0 { 1.0 - tail } else { tail }
 }
 
+/// The Gaussian error linear unit.
+#[inline(always)]
+pub(crate) fn gelu(x: f32) -> f32 {
+    x * normal_share(x)
+}
+
 /// `base` to the power `exponent`: within 1 ULP for a whole exponent up to 2^24, and otherwise
 /// with a relative error of about 2^-22 × |ln of the result|.
 #[inline(never)]
