@@ -14,14 +14,14 @@ pub(crate) struct Gemm {
 }
 
 impl Gemm {
-    pub(crate) fn new(parts: Vec<Part>) -> Self {
+    pub(super) fn new(parts: Vec<Part>) -> Self {
         Self {
             product: Product::new(parts),
             gradient: None,
         }
     }
 
-    pub(crate) fn with_gradients(
+    pub(super) fn with_gradients(
         self,
         rule: impl Fn(&mut Program, &Backward) -> Gradients + Send + Sync + 'static,
     ) -> Self {

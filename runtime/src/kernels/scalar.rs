@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::program::{
     Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Word,
 };
-use crate::tensor::Lane;
+use crate::tensor::{DType, Lane};
 
 struct ToInteger<T> {
     function: fn(T, T) -> i64,
@@ -115,6 +115,20 @@ impl Program {
 
     pub(crate) fn integer(&mut self, value: i64) -> BufferId {
         self.constant(crate::Tensor::from(ndarray::arr0(value)))
+    }
+
+    /// The least and the greatest value of `dtype`, as scalars.
+    pub(crate) fn limits(&mut self, dtype: DType) -> [BufferId; 2] {
+        let limits = match dtype {
+            DType::F32 | DType::F16 => {
+                return [-1.0, 1.0].map(|sign| self.scalar(sign * f32::INFINITY));
+            }
+            DType::I64 => [i64::MIN, i64::MAX],
+            DType::I32 => [i32::MIN, i32::MAX].map(i64::from),
+            DType::U8 => [0, 255],
+            DType::Bool => [0, 1],
+        };
+        limits.map(|limit| self.integer(limit))
     }
 
     /// A scalar in `lane`.

@@ -1,12 +1,13 @@
 //! Arithmetic on floats and integers, with NumPy's broadcasting.
 
-use super::activation::{Abs, Clamp, Floor, Log, Neg, Sqrt, Square, map};
+use super::activation::map;
 use super::cast::convert;
 use super::{Call, Lowered, MANY, Operator};
-use crate::cpu::math;
 use crate::error::{Result, ensure};
-use crate::kernels::elementwise::{Add, Div, Mul, Pair, Scale, function, pair};
-use crate::program::{Backward, BufferId, Program, Value};
+use crate::kernels::activation::{Abs, Clamp, Cube, Neg, Sqrt, Square};
+use crate::kernels::arithmetic::{Max, Min, Modulus, ParametricRelu, Pow, Remainder, Sub};
+use crate::kernels::elementwise::{Add, Div, Mul, Pair, Scale};
+use crate::program::{BufferId, Program, Value};
 use crate::tensor::{DType, Lane};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -46,63 +47,6 @@ pub(super) const OPERATORS: &[Operator] = &[
         SUM.lower(program, call)
     }),
 ];
-
-pair! { Sub, |a, b| a - b, |program, flow| [flow.gradient(), program.map(Neg, flow.gradient())] }
-pair! { Max, |a, b| math::max(a, b), |program, flow| {
-    [[0, 1], [1, 0]].map(|[own, other]| gradient_if_above(program, flow, own, other))
-}}
-pair! { Min, |a, b| math::min(a, b), |program, flow| {
-    [[0, 1], [1, 0]].map(|[own, other]| gradient_if_above(program, flow, other, own))
-}}
-pair! { Pow, |a, b| math::power(a, b), |program, flow| {
-    let (base, exponent, one) = (flow.inputs[0], flow.inputs[1], program.scalar(1.0));
-    let lowered = program.zip(Sub, exponent, one);
-    let (steeper, logarithm) = (program.zip(Pow, base, lowered), program.map(Log, base));
-    [(exponent, steeper), (flow.outputs[0], logarithm)].map(|(factor, other)| {
-        let slope = program.zip(ZeroOrProduct, factor, other);
-        program.zip(Mul, flow.gradient(), slope)
-    })
-}}
-pair! { Remainder, |a, b| a % b, |program, flow| remainder_gradients(program, flow) }
-pair! { Modulus, |a, b| {
-    let rest = a % b;
-    (if rest != 0.0 && (rest < 0.0) != (b < 0.0) { rest + b } else { rest }).copysign(b)
-}, |program, flow| remainder_gradients(program, flow) }
-pair! { ParametricRelu, |x, slope| if x > 0.0 { x } else { x * slope }, |program, flow| {
-    let (x, slope) = (flow.inputs[0], flow.inputs[1]);
-    let below_zero = program.map(Clamp { low: f32::NEG_INFINITY, high: 0.0 }, x);
-    let steepness = program.zip(Steepness, x, slope);
-    [steepness, below_zero].map(|factor| program.zip(Mul, flow.gradient(), factor))
-}}
-
-// These serve gradients alone, which are not differentiated again.
-pair! { Above, |a, b| if a == b { 0.5 } else { f32::from(a > b) }, |_, _flow| unreachable!() }
-pair! { Steepness, |x, slope| if x > 0.0 { 1.0 } else { slope }, |_, _flow| unreachable!() }
-pair! { ZeroOrProduct, |a, b| if a == 0.0 { 0.0 } else { a * b }, |_, _flow| unreachable!() }
-
-function! { Cube, |x| x * x * x, Input |gradient, x| gradient * 3.0 * x * x }
-
-/// The output's gradient where input `upper` is above input `lower`. A tie gets half.
-fn gradient_if_above(
-    program: &mut Program,
-    flow: &Backward,
-    upper: usize,
-    lower: usize,
-) -> BufferId {
-    let share = program.zip(Above, flow.inputs[upper], flow.inputs[lower]);
-    program.zip(Mul, flow.gradient(), share)
-}
-
-fn remainder_gradients(program: &mut Program, flow: &Backward) -> [BufferId; 2] {
-    let (taken, half) = (
-        program.zip(Sub, flow.outputs[0], flow.inputs[0]),
-        program.scalar(0.5),
-    );
-    let nearly_whole = program.zip(Div, taken, flow.inputs[1]);
-    let raised = program.zip(Add, nearly_whole, half);
-    let slope = program.map(Floor, raised);
-    [flow.gradient(), program.zip(Mul, flow.gradient(), slope)]
-}
 
 /// One operation, for floats and for integers. Integers wrap, and give 0 when divided by 0.
 #[derive(Clone, Copy)]

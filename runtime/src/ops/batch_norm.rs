@@ -3,11 +3,11 @@
 //! In inference both depend on the weights alone, so they are computed once and merged into the
 //! product before them. A layer whose running statistics are frozen uses them in training too.
 
-use super::activation::Sqrt;
-use super::arithmetic::Sub;
 use super::window::channels_last;
 use super::{Call, Lowered, Operator};
 use crate::error::ensure;
+use crate::kernels::activation::Sqrt;
+use crate::kernels::arithmetic::Sub;
 use crate::kernels::batch_norm::{Moments, Normalize, Rows, Sample};
 use crate::kernels::elementwise::{Add, Div, Mul, Scale};
 use crate::program::{BufferId, Program, Statistic};

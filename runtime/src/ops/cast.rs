@@ -1,9 +1,10 @@
 //! Conversion between element types.
 
 use super::{Call, Lowered, Operator};
-use crate::error::{Result, invalid};
-use crate::program::{Context, Inputs, Kernel, Outputs, Program, Value, Word};
-use crate::tensor::{DType, Lane};
+use crate::error::invalid;
+use crate::kernels::cast::Convert;
+use crate::program::{Program, Value};
+use crate::tensor::DType;
 
 // `round_mode` and `saturate` concern only 8-bit floats, which are refused.
 pub(super) const OPERATORS: &[Operator] = &[
@@ -43,38 +44,5 @@ pub(super) fn convert(program: &mut Program, x: &Value, to: DType) -> Value {
     Value {
         dtype: to,
         ..x.with_buffer(buffer)
-    }
-}
-
-struct Convert {
-    from: Lane,
-    to: DType,
-}
-
-fn convert_each<S: Word, T: Word>(inputs: Inputs, mut outputs: Outputs, convert: impl Fn(S) -> T) {
-    for (target, &source) in outputs.take::<T>().iter_mut().zip(inputs.get::<S>(0)) {
-        *target = convert(source);
-    }
-}
-
-impl Kernel for Convert {
-    fn run(&self, _: &Context, inputs: Inputs, outputs: Outputs) -> Result<()> {
-        let narrow = |value: i64| match self.to {
-            DType::I32 => i64::from(value as i32),
-            DType::U8 => i64::from(value as u8),
-            DType::Bool => i64::from(value != 0),
-            _ => value,
-        };
-        match (self.from, self.to) {
-            (Lane::Float, DType::Bool) => {
-                convert_each(inputs, outputs, |value: f32| i64::from(value != 0.0))
-            }
-            (Lane::Float, _) => convert_each(inputs, outputs, |value: f32| narrow(value as i64)),
-            (Lane::Int, to) if to.is_float() => {
-                convert_each(inputs, outputs, |value: i64| value as f32)
-            }
-            (Lane::Int, _) => convert_each(inputs, outputs, narrow),
-        }
-        Ok(())
     }
 }

@@ -1,11 +1,11 @@
 //! Dropout. Its mask depends on the seed, the step, the micro-batch and the node, and nothing else.
 
 use super::{Call, Lowered, Operator};
-use crate::cpu::isa::vectorized;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{ensure, invalid};
+use crate::kernels::dropout::Factors;
 use crate::kernels::elementwise::Mul;
-use crate::program::{Context, Inputs, Kernel, Outputs, Program, Value};
-use crate::random::{Stream, digest, digest_bytes};
+use crate::program::{Program, Value};
+use crate::random::{digest, digest_bytes};
 use crate::tensor::{DType, Lane};
 
 pub(super) const OPERATORS: &[Operator] = &[Operator::new("Dropout", 1..=3, &["seed"], dropout)];
@@ -35,31 +35,4 @@ fn dropout(program: &mut Program, call: &Call) -> Lowered {
         ..x.with_buffer(mask)
     };
     Ok(vec![x.with_buffer(result), mask])
-}
-
-/// Writes zero with the probability `ratio`, and elsewhere what keeps the mean at 1.
-struct Factors {
-    ratio: f32,
-    purpose: u64,
-}
-
-impl Kernel for Factors {
-    fn run(&self, context: &Context, _: Inputs, mut outputs: Outputs) -> Result<()> {
-        let stream = Stream::new(&[digest(context.coordinates), self.purpose]);
-        let threshold = (f64::from(self.ratio) * 4_294_967_296.0) as u32;
-        let kept = 1.0 / (1.0 - self.ratio);
-        context.split_weighted(outputs.take::<f32>(), 1, 2, |start, chunk| {
-            vectorized!(context.isa, {
-                for (index, factor) in chunk.iter_mut().enumerate() {
-                    let drops = stream.bits((start + index) as u32) < threshold;
-                    *factor = if drops { 0.0 } else { kept };
-                }
-            });
-        });
-        Ok(())
-    }
-
-    fn varies(&self) -> bool {
-        true
-    }
 }

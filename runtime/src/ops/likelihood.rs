@@ -1,13 +1,15 @@
 //! ONNX's own classification losses: the classes are on the second axis, and may have weights.
 
-use super::activation::Neg;
-use super::gather::{gather_elements, take};
-use super::loss::sum_of_real_rows;
+use super::gather::gather_elements;
 use super::softmax::softmax;
 use super::{Call, Operator};
 use crate::error::{Result, ensure};
-use crate::kernels::elementwise::{Mul, pair};
-use crate::program::{Context, Inputs, Kernel, Outputs, Program, Value};
+use crate::kernels::activation::Neg;
+use crate::kernels::arithmetic::Share;
+use crate::kernels::elementwise::Mul;
+use crate::kernels::gather::take;
+use crate::kernels::loss::{Labels, sum_of_real_rows};
+use crate::program::{Program, Value};
 use crate::tensor::Lane;
 
 const ATTRIBUTES: &[&str] = &["ignore_index", "reduction"];
@@ -81,32 +83,4 @@ fn likelihood_loss(program: &mut Program, call: &Call, logarithms: &Value) -> Re
         }
     };
     Ok(program.value(result, logarithms.dtype))
-}
-
-/// Passes on labels that name a class. A gather would count a negative one from the end.
-struct Labels {
-    classes: usize,
-}
-
-impl Kernel for Labels {
-    fn run(&self, _: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
-        let (labels, classes) = (inputs.get::<i64>(0), self.classes);
-        for label in labels {
-            ensure!(
-                (0..classes as i64).contains(label),
-                "label {label} is not one of the {classes} classes, nor the `ignore_index`"
-            );
-        }
-        outputs.take().copy_from_slice(labels);
-        Ok(())
-    }
-}
-
-pair! {
-    // A micro-batch that is all padding must not bring a NaN into the gradients.
-    Share, |total, weight| if weight == 0.0 { 0.0 } else { total / weight }, |program, flow| {
-        let of_total = program.zip(Share, flow.gradient(), flow.inputs[1]);
-        let scaled = program.zip(Mul, of_total, flow.outputs[0]);
-        [of_total, program.map(Neg, scaled)]
-    }
 }

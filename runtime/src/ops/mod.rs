@@ -4,7 +4,6 @@
 //! [`Operator`] in the file of its family; a new family joins `FAMILIES`.
 
 mod call;
-mod pooled_conv;
 mod window;
 
 pub(crate) use call::Call;

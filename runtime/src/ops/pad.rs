@@ -1,9 +1,9 @@
 //! Padding, one axis at a time.
 
 use super::call::resolve_axes;
-use super::gather::take;
 use super::{Call, Lowered, Operator};
 use crate::error::{Result, ensure};
+use crate::kernels::gather::take;
 use crate::program::{BufferId, Program};
 use crate::tensor::{MAX_ELEMENTS, Tensor};
 use ndarray::Array1;

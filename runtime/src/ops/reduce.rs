@@ -1,12 +1,11 @@
 //! Sums, means, products and extremes along axes.
 
-use super::activation::Square;
 use super::arithmetic::{Arithmetic, LARGER, PRODUCT, QUOTIENT, SMALLER, SUM, wrapped};
 use super::{Call, Lowered, Operator};
 use crate::error::{Result, ensure};
-use crate::kernels::elementwise::function;
+use crate::kernels::activation::{NormRoot, Square};
 use crate::program::{BufferId, Program, Value};
-use crate::tensor::{DType, Lane};
+use crate::tensor::Lane;
 
 const ATTRIBUTES: &[&str] = &["axes", "keepdims", "noop_with_empty_axes"];
 
@@ -47,13 +46,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
 ];
 
-function! {
-    /// The square root of a sum of squares. A norm of zero has the gradient 0, as in PyTorch.
-    NormRoot,
-    |x| x.sqrt(),
-    Output |gradient, y| if y == 0.0 { 0.0 } else { gradient / (2.0 * y) }
-}
-
 /// Brings these axes of a value's buffer down to length 1.
 type Fold = fn(&mut Program, &Value, &[usize]) -> BufferId;
 
@@ -81,26 +73,13 @@ fn mean(program: &mut Program, x: &Value, axes: &[usize]) -> BufferId {
 }
 
 fn largest(program: &mut Program, x: &Value, axes: &[usize]) -> BufferId {
-    let [least, _] = limits(program, x.dtype);
+    let [least, _] = program.limits(x.dtype);
     fold_in_pairs(program, x.buffer, axes, LARGER, least)
 }
 
 fn smallest(program: &mut Program, x: &Value, axes: &[usize]) -> BufferId {
-    let [_, most] = limits(program, x.dtype);
+    let [_, most] = program.limits(x.dtype);
     fold_in_pairs(program, x.buffer, axes, SMALLER, most)
-}
-
-fn limits(program: &mut Program, dtype: DType) -> [BufferId; 2] {
-    let limits = match dtype {
-        DType::F32 | DType::F16 => {
-            return [-1.0, 1.0].map(|sign| program.scalar(sign * f32::INFINITY));
-        }
-        DType::I64 => [i64::MIN, i64::MAX],
-        DType::I32 => [i32::MIN, i32::MAX].map(i64::from),
-        DType::U8 => [0, 255],
-        DType::Bool => [0, 1],
-    };
-    limits.map(|limit| program.integer(limit))
 }
 
 /// Combines the two halves of each axis until one position is left. An empty axis gives `neutral`.

@@ -5,8 +5,9 @@ use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, Role, TensorId, TensorInfo};
 use crate::kernels::copy::{Collect, Duplicate};
 use crate::kernels::elementwise::{Mul, RoundHalf};
+use crate::kernels::loss::Seed;
 use crate::optimizer::{Optimizer, UpdateRule};
-use crate::program::{BufferId, Context, Inputs, Kernel, Outputs, Program, Source, Value};
+use crate::program::{BufferId, Program, Source, Value};
 use crate::tensor::{DType, Lane};
 use std::sync::Arc;
 
@@ -213,7 +214,7 @@ impl Lowering {
         program.push(
             Seed {
                 batch_size: program.batch_size,
-                reduction: objective.reduction,
+                is_mean: objective.reduction == GradientReduction::Mean,
             },
             &[],
             &[seed, weight],
@@ -277,29 +278,5 @@ impl Lowering {
             self.hand_back(anchor, kind, &home.with_buffer(*gradient));
         }
         Ok(())
-    }
-}
-
-/// Writes the loss's gradient, and the share of the micro-batch that is real.
-struct Seed {
-    batch_size: usize,
-    reduction: GradientReduction,
-}
-
-impl Kernel for Seed {
-    fn run(&self, context: &Context, _: Inputs, mut outputs: Outputs) -> Result<()> {
-        let weight = context.rows as f32 / self.batch_size as f32;
-        outputs.take()[0] = context.loss_scale
-            * if self.reduction == GradientReduction::Mean {
-                weight
-            } else {
-                1.0
-            };
-        outputs.take()[0] = weight;
-        Ok(())
-    }
-
-    fn varies(&self) -> bool {
-        true
     }
 }
