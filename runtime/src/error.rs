@@ -3,6 +3,9 @@
 /// The result of most calls in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why a `Link` failed.
+pub type LinkError = Box<dyn std::error::Error + Send + Sync>;
+
 /// A failure. Its text names the op, tensor or option at fault.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -10,9 +13,9 @@ pub enum Error {
     /// A mistake in the graph, the options or the data.
     #[error("{0}")]
     Invalid(String),
-    /// The [`Link`](crate::Link) to the other instances failed.
+    /// The `Link` to the other instances failed.
     #[error("cannot exchange data with the other instances")]
-    Link(#[source] crate::LinkError),
+    Link(#[source] LinkError),
 }
 
 impl Error {
@@ -27,7 +30,7 @@ impl Error {
 
 /// Makes an [`Error::Invalid`] from a format string.
 macro_rules! invalid {
-    ($($format:tt)+) => { $crate::Error::Invalid(format!($($format)+)) };
+    ($($format:tt)+) => { $crate::error::Error::Invalid(format!($($format)+)) };
 }
 
 /// Returns an [`Error::Invalid`] unless the condition holds.

@@ -32,6 +32,8 @@
 
 #![warn(missing_docs)]
 
+mod builder;
+mod compile;
 mod cpu;
 mod error;
 mod graph;
@@ -41,24 +43,25 @@ mod link;
 pub mod onnx;
 mod ops;
 mod optimizer;
+mod options;
 mod program;
 mod random;
 mod session;
 mod tensor;
 mod trace;
 
+pub use builder::{Builder, Reduction};
+pub use compile::Plan;
 pub use cpu::isa::Isa;
-pub use error::{Error, Result};
-pub use graph::{Attribute, Attributes, Builder, Graph, Node, Reduction, TensorId, TensorInfo};
+pub use error::{Error, LinkError, Result};
+pub use graph::{Attribute, Attributes, Graph, Node, TensorId, TensorInfo};
 pub use groups::{CommGroup, Retrieval, VariableSettings};
-pub use link::{Link, LinkError, Local, ReplicaSet};
+pub use link::{Link, Local, ReplicaSet};
 pub use optimizer::{
     Accumulator, Adam, AdamMode, LossScaling, Optimizer, Sgd, UpdateRule, WeightDecayMode,
 };
-pub use session::{
-    Anchor, AnchorKind, DataFlow, GradientReduction, Inference, InferenceSession, NamedTensors,
-    Plan, Session, SessionOptions, Training, TrainingSession,
-};
+pub use options::{Anchor, AnchorKind, DataFlow, GradientReduction, SessionOptions};
+pub use session::{Inference, InferenceSession, NamedTensors, Session, Training, TrainingSession};
 pub use tensor::{DType, Element, Stored, Tensor};
 pub use trace::{Phase, Span};
 pub use {half, ndarray};

@@ -1,9 +1,7 @@
 //! The one thing the runtime asks of the outside: sums and gathers across instances.
 
+use crate::error::LinkError;
 use std::ops::Range;
-
-/// Why a [`Link`] failed.
-pub type LinkError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The replicas `first`, `first + stride`, … of one group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -42,6 +42,12 @@ impl Lane {
     }
 }
 
+/// A type that buffers are read as: `f32`, `i64`, or `u8` for their bytes.
+pub trait Word: bytemuck::Pod + Default + Send + Sync {}
+impl Word for f32 {}
+impl Word for i64 {}
+impl Word for u8 {}
+
 /// Elements in row-major order, in their [`Lane`].
 #[derive(Clone, Debug)]
 pub(crate) enum Words {
@@ -73,7 +79,7 @@ pub trait Element: Copy + sealed::Sealed + 'static {
 }
 
 /// The type in which a session holds a tensor: `f32` for every float, `i64` for everything else.
-pub trait Stored: Element + crate::program::Word {}
+pub trait Stored: Element + Word {}
 impl Stored for f32 {}
 impl Stored for i64 {}
 

@@ -1,8 +1,7 @@
 //! A record of where a session's time goes.
 
-use crate::cpu::threads::lock;
 use crate::graph::Graph;
-use std::sync::Mutex;
+use crate::program::{Recorder, Work};
 use std::time::{Duration, Instant, SystemTime};
 
 /// The kind of work in a [`Span`].
@@ -37,43 +36,19 @@ pub struct Span {
     pub duration: Duration,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Work {
-    Node { index: usize, is_backward: bool },
-    Named(&'static str, Phase),
-}
-
-/// Collects spans while tracing is on, from any thread.
-#[derive(Default)]
-pub(crate) struct Recorder(Option<Mutex<Vec<(Work, Instant, Instant)>>>);
-
-impl Recorder {
-    pub(crate) fn started() -> Self {
-        Self(Some(Mutex::default()))
-    }
-
-    /// Notes that `work` ran from `start` until now.
-    pub(crate) fn record(&self, work: Work, start: Instant) {
-        let Some(events) = &self.0 else { return };
-        let (end, mut events) = (Instant::now(), lock(events));
-        match events.last_mut() {
-            // The kernels of one op make one span.
-            Some(last) if last.0 == work && start - last.2 < Duration::from_micros(5) => {
-                last.2 = end
-            }
-            _ => events.push((work, start, end)),
-        }
-    }
-
-    pub(crate) fn into_spans(self, graph: &Graph, ipu_of: impl Fn(usize) -> usize) -> Vec<Span> {
-        let (now, wall_clock) = (Instant::now(), SystemTime::now());
-        let events = self
-            .0
-            .map(|events| std::mem::take(&mut *lock(&events)))
-            .unwrap_or_default();
-        let spans = events.into_iter().map(|(work, start, end)| {
+pub(crate) fn spans(
+    recorder: Recorder,
+    graph: &Graph,
+    ipu_of: impl Fn(usize) -> usize,
+) -> Vec<Span> {
+    let (now, wall_clock) = (Instant::now(), SystemTime::now());
+    let spans = recorder
+        .into_events()
+        .into_iter()
+        .map(|(work, start, end)| {
             let (name, tensor, phase, ipu) = match work {
-                Work::Named(name, phase) => (name, None, phase, 0),
+                Work::Exchange(name) => (name, None, Phase::Communication, 0),
+                Work::Update => ("optimizer", None, Phase::Update, 0),
                 Work::Node { index, is_backward } => {
                     let node = graph.nodes.get(index);
                     let tensor = node.map(|node| graph.tensors[node.outputs[0].index].name.clone());
@@ -83,7 +58,7 @@ impl Recorder {
                         Phase::Forward
                     };
                     (
-                        node.map_or("Identity", |node| node.operator.name),
+                        node.map_or("Identity", |node| node.op_type),
                         tensor,
                         phase,
                         ipu_of(index),
@@ -99,6 +74,5 @@ impl Recorder {
                 duration: end - start,
             }
         });
-        spans.collect()
-    }
+    spans.collect()
 }

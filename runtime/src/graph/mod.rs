@@ -1,17 +1,11 @@
 //! Graphs: tensors of fixed shapes, and ONNX-style ops between them.
 
 mod attributes;
-mod builder;
-mod folding;
-mod shorthand;
 
 pub use attributes::{Attribute, Attributes};
-pub use builder::Builder;
-pub use shorthand::Reduction;
 
 use crate::error::{Result, invalid};
 use crate::groups::VariableSettings;
-use crate::ops::Operator;
 use crate::tensor::{DType, Tensor};
 use std::collections::HashMap;
 use std::fmt;
@@ -21,7 +15,7 @@ use std::sync::Arc;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct TensorId {
     /// Tells a tensor of another graph from one of ours.
-    origin: u32,
+    pub(crate) origin: u32,
     pub(crate) index: usize,
 }
 
@@ -88,7 +82,7 @@ impl TensorInfo {
 /// One op of a graph.
 #[derive(Clone)]
 pub struct Node {
-    pub(crate) operator: &'static Operator,
+    pub(crate) op_type: &'static str,
     pub(crate) inputs: Vec<Option<TensorId>>,
     pub(crate) outputs: Vec<TensorId>,
     pub(crate) attributes: Attributes,
@@ -99,7 +93,7 @@ pub struct Node {
 impl Node {
     /// The op's name, such as `MatMul`.
     pub fn op_type(&self) -> &str {
-        self.operator.name
+        self.op_type
     }
 
     /// Its inputs; `None` is an optional one that was left out.
@@ -139,8 +133,8 @@ impl fmt::Debug for Node {
 pub struct Graph {
     pub(crate) tensors: Vec<TensorInfo>,
     pub(crate) nodes: Vec<Node>,
-    outputs: Vec<TensorId>,
-    by_name: HashMap<String, TensorId>,
+    pub(crate) outputs: Vec<TensorId>,
+    pub(crate) by_name: HashMap<String, TensorId>,
     /// The most elements that an op may make, in a graph that comes from a file.
     pub(crate) size_limit: Option<usize>,
 }
@@ -172,7 +166,7 @@ impl Graph {
         self.tensors.iter().filter(|info| info.is_variable())
     }
 
-    /// The tensors marked with [`Builder::output`].
+    /// The tensors marked with [`Builder::output`](crate::Builder::output).
     pub fn outputs(&self) -> &[TensorId] {
         &self.outputs
     }

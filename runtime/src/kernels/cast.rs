@@ -1,8 +1,8 @@
 //! Converts elements from one type to another.
 
 use crate::error::Result;
-use crate::program::{Context, Inputs, Kernel, Outputs, Word};
-use crate::tensor::{DType, Lane};
+use crate::program::{Context, Inputs, Kernel, Outputs};
+use crate::tensor::{DType, Lane, Word};
 
 pub(crate) struct Convert {
     pub(crate) from: Lane,

@@ -5,9 +5,9 @@ use crate::cpu::isa::vectorized;
 use crate::cpu::walk::{Walk, broadcast_strides, inverse, reorder, strides_of};
 use crate::error::Result;
 use crate::program::{
-    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Source, Step, Word,
+    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Source, Step,
 };
-use crate::tensor::Lane;
+use crate::tensor::{Lane, Word};
 
 /// The same elements under another shape. The planner removes it, so it costs nothing.
 pub(crate) struct Reshape;

@@ -3,10 +3,8 @@
 use super::reduce::add_into;
 use crate::cpu::walk::Walk;
 use crate::error::{Result, ensure};
-use crate::program::{
-    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Word,
-};
-use crate::tensor::Lane;
+use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
+use crate::tensor::{Lane, Word};
 
 /// `x` with the axes of `indices` in place of `axis`.
 pub(crate) fn take(program: &mut Program, x: BufferId, axis: usize, indices: BufferId) -> BufferId {

@@ -4,10 +4,8 @@
 use super::elementwise::broadcast_walk;
 use crate::cpu::walk::Walk;
 use crate::error::Result;
-use crate::program::{
-    Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Word,
-};
-use crate::tensor::{DType, Lane};
+use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
+use crate::tensor::{DType, Lane, Tensor, Word};
 
 struct ToInteger<T> {
     function: fn(T, T) -> i64,
@@ -114,7 +112,7 @@ impl Program {
     }
 
     pub(crate) fn integer(&mut self, value: i64) -> BufferId {
-        self.constant(crate::Tensor::from(ndarray::arr0(value)))
+        self.constant(Tensor::from(ndarray::arr0(value)))
     }
 
     /// The least and the greatest value of `dtype`, as scalars.

@@ -1,8 +1,8 @@
 //! Kernels that go along one axis in order: running sums, and the places of extremes.
 
 use crate::error::Result;
-use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program, Word};
-use crate::tensor::Lane;
+use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
+use crate::tensor::{Lane, Word};
 use std::cmp::Ordering;
 
 /// The middle axis of `[outer, len, inner]`.

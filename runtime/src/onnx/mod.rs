@@ -47,7 +47,7 @@ const OWN_OPSET: i64 = 20;
 const OWN_IR_VERSION: i64 = 9;
 
 /// The runtime's ops that ONNX lacks.
-pub(crate) const OWN_LOSSES: [&str; 5] = [
+const OWN_LOSSES: [&str; 5] = [
     "CrossEntropyLoss",
     "IdentityLoss",
     "L1Loss",
@@ -343,4 +343,19 @@ fn name_like(stem: &str, is_taken: impl Fn(&String) -> bool) -> String {
         .chain(numbered)
         .find(|name| !is_taken(name))
         .expect("names never run out")
+}
+
+#[cfg(test)]
+mod tests {
+    /// The page's table chooses the ONNX node tests that run, so an op left out would go untested.
+    #[test]
+    fn the_manual_lists_every_op_of_onnx() {
+        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/models.md");
+        let page = std::fs::read_to_string(page).unwrap();
+        let is_listed = |name: &&str| page.contains(&format!(" `{name}` "));
+        let own: Vec<_> = crate::ops::names()
+            .filter(|name| !is_listed(name))
+            .collect();
+        assert_eq!(own, super::OWN_LOSSES);
+    }
 }

@@ -122,6 +122,12 @@ pub(crate) fn find(name: &str) -> Result<&'static Operator> {
         .ok_or_else(|| invalid!("there is no op `{name}`"))
 }
 
+/// The name of every op.
+#[cfg(test)]
+pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().copied().flatten().map(|op| op.name)
+}
+
 /// Appends the steps of `node`, and returns its first `output_count` outputs.
 pub(crate) fn lower(
     program: &mut Program,
@@ -130,8 +136,9 @@ pub(crate) fn lower(
     inputs: &[Option<Value>],
     output_count: usize,
 ) -> Lowered {
-    node.operator.check(node)?;
-    let mut outputs = (node.operator.lower)(
+    let operator = find(node.op_type)?;
+    operator.check(node)?;
+    let mut outputs = (operator.lower)(
         program,
         &Call {
             graph,
@@ -155,18 +162,4 @@ pub(crate) fn lower(
         }
     }
     Ok(outputs)
-}
-
-#[cfg(test)]
-mod tests {
-    /// The page's table chooses the ONNX node tests that run, so an op left out would go untested.
-    #[test]
-    fn the_manual_lists_every_op_of_onnx() {
-        let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/models.md");
-        let page = std::fs::read_to_string(page).unwrap();
-        let is_listed = |name: &&str| page.contains(&format!(" `{name}` "));
-        let names = super::FAMILIES.iter().copied().flatten().map(|op| op.name);
-        let own: Vec<_> = names.filter(|name| !is_listed(name)).collect();
-        assert_eq!(own, crate::onnx::OWN_LOSSES);
-    }
 }

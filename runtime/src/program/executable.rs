@@ -1,9 +1,8 @@
 //! A program whose buffers have their places, ready to run without allocating.
 
 use super::arena::Arena;
-use super::{BufferId, Context, Kernel, Memory, Place, Program, Rows, Source, Step};
+use super::{BufferId, Context, Kernel, Memory, Place, Program, Rows, Source, Step, Work};
 use crate::error::{Error, Result};
-use crate::trace::Work;
 use std::collections::HashMap;
 use std::time::Instant;
 

@@ -1,20 +1,13 @@
 //! What a kernel implements, and what it is told when it runs.
 
-use super::{BufferId, Inputs, Outputs, Program};
+use super::{BufferId, Inputs, Outputs, Program, Recorder};
 use crate::cpu::isa::Isa;
 use crate::cpu::threads::Pool;
 use crate::error::{Error, Result, invalid};
-use crate::trace::Recorder;
 use std::any::Any;
 
 /// Elementwise work below this many elements is not worth another thread.
 const LEAST_CHUNK: usize = 1 << 14;
-
-/// A type that buffers are read as: `f32`, `i64`, or `u8` for their bytes.
-pub trait Word: bytemuck::Pod + Default + Send + Sync {}
-impl Word for f32 {}
-impl Word for i64 {}
-impl Word for u8 {}
 
 /// The gradient of each input of a step, in that input's shape. Missing entries count as `None`.
 pub(crate) type Gradients = Result<Vec<Option<BufferId>>>;

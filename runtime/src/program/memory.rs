@@ -1,7 +1,8 @@
 //! A session's memory, and the kernels' view of it.
 
-use super::{Position, Word};
+use super::Position;
 use crate::error::{Result, invalid};
+use crate::tensor::Word;
 use memmap2::MmapMut;
 
 /// Buffers start on a cache line.

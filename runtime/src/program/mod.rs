@@ -4,27 +4,25 @@
 //! from existing kernels needs no gradient of its own.
 
 mod arena;
-mod autodiff;
 mod executable;
 mod kernel;
 mod memory;
-mod passes;
+mod recorder;
 mod value;
 
 pub(crate) use executable::{Executable, Instruction};
-pub(crate) use kernel::{
-    Backward, Context, Gradients, Kernel, Position, RealRows, Word, no_gradient,
-};
+pub(crate) use kernel::{Backward, Context, Gradients, Kernel, Position, RealRows, no_gradient};
 pub(crate) use memory::{ALIGNMENT, AreaId, Inputs, Memory, Outputs, Place, Rows};
+pub(crate) use recorder::{Recorder, Work};
 pub(crate) use value::Value;
 
 use crate::cpu::walk::reorder;
 use crate::tensor::{Lane, Tensor, Words};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct BufferId(usize);
+pub(crate) struct BufferId(pub(crate) usize);
 
 /// Where a buffer's contents come from.
 #[derive(Clone)]
@@ -204,6 +202,23 @@ impl Program {
         });
     }
 
+    /// Drops the steps that lead to nothing that the session reads.
+    pub(crate) fn remove_dead_steps(&mut self) {
+        let mut read = HashSet::new();
+        let mut kept = Vec::new();
+        for step in std::mem::take(&mut self.steps).into_iter().rev() {
+            let matters = |id: &BufferId| {
+                read.contains(id) || matches!(self.buffer(*id).source, Source::External)
+            };
+            if step.outputs.iter().any(matters) {
+                read.extend(step.inputs.iter().copied());
+                kept.push(step);
+            }
+        }
+        kept.reverse();
+        self.steps = kept;
+    }
+
     /// The step that writes `id`.
     pub(crate) fn producer(&self, id: BufferId) -> Option<&Step> {
         self.steps.iter().rfind(|step| step.outputs.contains(&id))
@@ -263,7 +278,7 @@ impl Step {
         (&*self.kernel as &dyn std::any::Any).downcast_ref()
     }
 
-    fn kernel_as_mut<K: Kernel>(&mut self) -> Option<&mut K> {
+    pub(crate) fn kernel_as_mut<K: Kernel>(&mut self) -> Option<&mut K> {
         (&mut *self.kernel as &mut dyn std::any::Any).downcast_mut()
     }
 }

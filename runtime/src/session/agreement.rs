@@ -1,11 +1,11 @@
 //! Makes sure, before the first step, that every instance prepared the same thing.
 
-use super::lowering::Objective;
-use super::options::{DataFlow, SessionOptions};
 use super::peers::{Board, Peers};
+use crate::compile::Objective;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Role, TensorInfo};
 use crate::link::ReplicaSet;
+use crate::options::{DataFlow, SessionOptions};
 use crate::random::{digest, digest_bytes};
 use std::fmt::Debug;
 

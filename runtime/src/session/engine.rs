@@ -1,14 +1,13 @@
 //! What inference and training share: a prepared program with its memory and threads.
 
-use super::lowering::{Lowering, Objective, collect_as};
-use super::options::{Anchor, AnchorKind, DataFlow, SessionOptions};
 use super::peers::Peers;
 use super::pipeline::Pipeline;
-use super::plan::Plan;
 use super::variables::Variables;
+use crate::compile::{Lowering, Objective, Plan, collect_as, passes};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
 use crate::link::Link;
+use crate::options::{Anchor, AnchorKind, DataFlow, SessionOptions};
 use crate::program::{
     AreaId, BufferId, Context, Executable, Instruction, Memory, Position, Program, Rows, Source,
 };
@@ -167,9 +166,9 @@ impl Engine {
             anchors.push((anchor, port));
         }
 
-        program.remove_copies();
-        program.fuse(|a, b| plan.ipu_of(a) == plan.ipu_of(b));
-        program.pack_operands(options.isa);
+        passes::remove_copies(&mut program);
+        passes::fuse(&mut program, |a, b| plan.ipu_of(a) == plan.ipu_of(b));
+        passes::pack_operands(&mut program, options.isa);
         let (stages, batch_size) = (options.ipus_per_replica, program.batch_size);
         let slots = Pipeline::slots(stages, flow.accumulation * peers.local.len());
         let Executable { prologue, body } = Executable::new(program, &mut memory, slots)?;

@@ -2,29 +2,25 @@
 
 mod agreement;
 mod engine;
-mod lowering;
-mod options;
 mod peers;
 mod pipeline;
-mod plan;
 mod rounding;
 mod share;
-mod split;
 mod state;
 mod training;
 mod update;
 mod variables;
 
-pub use options::{Anchor, AnchorKind, DataFlow, GradientReduction, SessionOptions};
-pub use plan::Plan;
 pub use training::{Training, TrainingSession};
 
+use crate::compile::Plan;
 use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, TensorId};
 use crate::link::Link;
-use crate::program::Word;
-use crate::tensor::{Stored, Tensor};
-use crate::trace::{Recorder, Span};
+use crate::options::{Anchor, DataFlow, SessionOptions};
+use crate::program::Recorder;
+use crate::tensor::{Stored, Tensor, Word};
+use crate::trace::{Span, spans};
 use engine::{Engine, Port};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -97,7 +93,9 @@ impl<Mode> Session<Mode> {
         let Engine {
             peers, graph, plan, ..
         } = &mut self.engine;
-        std::mem::take(&mut peers.recorder).into_spans(graph, |node| plan.ipu_of(node))
+        spans(std::mem::take(&mut peers.recorder), graph, |node| {
+            plan.ipu_of(node)
+        })
     }
 
     /// Copies an input in.

@@ -1,8 +1,8 @@
 //! A session's end of its link.
 
-use crate::error::{Error, Result, ensure};
-use crate::link::{Link, LinkError, Local, ReplicaSet};
-use crate::trace::{Phase, Recorder, Work};
+use crate::error::{Error, LinkError, Result, ensure};
+use crate::link::{Link, Local, ReplicaSet};
+use crate::program::{Recorder, Work};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -80,8 +80,7 @@ impl Peers {
         let start = Instant::now();
         call(&mut *self.link).map_err(Error::Link)?;
         self.communication += start.elapsed();
-        self.recorder
-            .record(Work::Named(name, Phase::Communication), start);
+        self.recorder.record(Work::Exchange(name), start);
         Ok(())
     }
 

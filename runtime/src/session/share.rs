@@ -1,7 +1,7 @@
 //! Divides the optimizer's work and state among the replicas.
 
-use super::lowering::Change;
 use super::variables::Variables;
+use crate::compile::Change;
 use crate::link::ReplicaSet;
 use crate::optimizer::Piece;
 use crate::program::{ALIGNMENT, Memory};

@@ -2,13 +2,13 @@
 
 use super::Session;
 use super::engine::Engine;
-use super::lowering::{Change, Objective};
-use super::options::{DataFlow, SessionOptions};
 use super::update::{Batch, Updater, rule_of};
+use crate::compile::{Change, Objective};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
 use crate::link::Link;
 use crate::optimizer::{Optimizer, UpdateRule};
+use crate::options::{DataFlow, SessionOptions};
 
 /// The mode of a [`TrainingSession`].
 pub struct Training {

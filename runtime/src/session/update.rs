@@ -3,12 +3,11 @@
 //! Each replica updates the slice of every variable whose sum ends at it, and keeps optimizer
 //! state for that slice alone. Slices belong to replicas, so the layout changes no bit.
 
-use super::lowering::Change;
-use super::options::{GradientReduction, SessionOptions};
 use super::peers::{Board, Peers};
 use super::rounding::Rounding;
 use super::share::Share;
 use super::variables::{Variable, Variables};
+use crate::compile::Change;
 use crate::cpu::isa::vectorized;
 use crate::cpu::math::round_half;
 use crate::cpu::threads::Pool;
@@ -16,10 +15,10 @@ use crate::error::Result;
 use crate::kernels::reduce::sum_of_squares;
 use crate::link::ReplicaSet;
 use crate::optimizer::{Descend, Keep, LossScaling, Optimizer, Piece, UpdateRule};
-use crate::program::Memory;
+use crate::options::{GradientReduction, SessionOptions};
+use crate::program::{Memory, Work};
 use crate::random::Stream;
 use crate::tensor::DType;
-use crate::trace::{Phase, Work};
 use std::time::Instant;
 
 /// Elements that go through all passes of an update together, within the L2 cache.
@@ -105,10 +104,7 @@ impl Updater {
             self.move_weights(batch)?;
         }
         self.adapt_loss_scale(overflowed);
-        batch
-            .peers
-            .recorder
-            .record(Work::Named("optimizer", Phase::Update), start);
+        batch.peers.recorder.record(Work::Update, start);
         for bucket in buckets {
             for (row, group) in bucket.groups.iter().enumerate() {
                 let weights =

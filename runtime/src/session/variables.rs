@@ -1,7 +1,7 @@
 //! Where variables and their gradients lie, and how they travel to and from the host.
 
-use super::lowering::{Change, Lowering};
 use super::peers::{Board, Peers};
+use crate::compile::{Change, Lowering};
 use crate::cpu::walk::{Walk, inverse, reorder, strides_of};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Role, TensorId};

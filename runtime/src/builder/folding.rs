@@ -1,8 +1,8 @@
 //! Shape inference and constant folding. Both lower the op on its own and look at the result.
 
-use super::{Graph, Node, Role};
 use crate::cpu::threads::Pool;
 use crate::error::Result;
+use crate::graph::{Graph, Node, Role};
 use crate::kernels::copy::Collect;
 use crate::program::{Context, Executable, Memory, Program, Rows, Source, Value};
 use crate::tensor::{DType, Tensor};

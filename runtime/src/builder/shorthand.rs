@@ -1,7 +1,8 @@
 //! Typed calls for the ops that most graphs need. [`Builder::op`] reaches all the others.
 
-use super::{Attributes, Builder, TensorId};
+use super::Builder;
 use crate::error::Result;
+use crate::graph::{Attributes, TensorId};
 use crate::tensor::DType;
 
 /// How a loss combines its elements. Padding rows and ignored labels count for nothing.

@@ -1,10 +1,15 @@
 //! Builds a graph op by op, checking shapes and types as it goes.
 
-use super::folding::{Outcome, infer};
-use super::{Attributes, Graph, Node, Role, TensorId, TensorInfo};
+mod folding;
+mod shorthand;
+
+pub use shorthand::Reduction;
+
 use crate::error::{Result, ensure};
+use crate::graph::{Attributes, Graph, Node, Role, TensorId, TensorInfo};
 use crate::groups::VariableSettings;
 use crate::tensor::{DType, Tensor, checked_len};
+use folding::{Outcome, infer};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -150,9 +155,9 @@ impl Builder {
                 .info(input)
                 .map_err(|error| error.within(op_type))?;
         }
-        let operator = crate::ops::find(op_type)?;
+
         let mut node = Node {
-            operator,
+            op_type: crate::ops::find(op_type)?.name,
             inputs: inputs.to_vec(),
             outputs: Vec::new(),
             attributes,

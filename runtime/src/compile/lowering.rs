@@ -1,54 +1,56 @@
 //! Turns a graph, its anchors and its loss into one program for a micro-batch.
 
-use super::options::{Anchor, AnchorKind, DataFlow, GradientReduction};
+use super::autodiff::differentiate;
+use super::passes::remove_reshapes;
 use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, Role, TensorId, TensorInfo};
 use crate::kernels::copy::{Collect, Duplicate};
 use crate::kernels::elementwise::{Mul, RoundHalf};
 use crate::kernels::loss::Seed;
 use crate::optimizer::{Optimizer, UpdateRule};
+use crate::options::{Anchor, AnchorKind, DataFlow, GradientReduction};
 use crate::program::{BufferId, Program, Source, Value};
 use crate::tensor::{DType, Lane};
 use std::sync::Arc;
 
 /// What a training session minimises, and how.
 #[derive(Clone, Copy)]
-pub(super) struct Objective<'a> {
-    pub(super) loss: TensorId,
-    pub(super) optimizer: &'a Optimizer,
-    pub(super) reduction: GradientReduction,
+pub(crate) struct Objective<'a> {
+    pub(crate) loss: TensorId,
+    pub(crate) optimizer: &'a Optimizer,
+    pub(crate) reduction: GradientReduction,
 }
 
 /// What a step does to a variable.
 #[derive(Clone, Copy)]
-pub(super) enum Change {
+pub(crate) enum Change {
     Trained(UpdateRule),
     /// A running average that keeps this share of its old value.
     Averaged(f32),
 }
 
-pub(super) struct LoweredVariable {
-    pub(super) id: TensorId,
-    pub(super) home: BufferId,
+pub(crate) struct LoweredVariable {
+    pub(crate) id: TensorId,
+    pub(crate) home: BufferId,
     /// The home's axis `i` is the variable's axis `order[i]`.
-    pub(super) order: Vec<usize>,
+    pub(crate) order: Vec<usize>,
     /// Its change, and the buffer in which a replica's share of that arrives.
-    pub(super) change: Option<(Change, BufferId)>,
+    pub(crate) change: Option<(Change, BufferId)>,
 }
 
 /// A program whose external buffers still need their places.
-pub(super) struct Lowering {
-    pub(super) program: Program,
-    pub(super) inputs: Vec<(TensorId, BufferId)>,
-    pub(super) variables: Vec<LoweredVariable>,
+pub(crate) struct Lowering {
+    pub(crate) program: Program,
+    pub(crate) inputs: Vec<(TensorId, BufferId)>,
+    pub(crate) variables: Vec<LoweredVariable>,
     /// Where each anchored value and gradient arrives.
-    pub(super) anchors: Vec<(Anchor, BufferId)>,
+    pub(crate) anchors: Vec<(Anchor, BufferId)>,
     /// Where the loss arrives, weighted by its rows.
-    pub(super) loss: Option<BufferId>,
+    pub(crate) loss: Option<BufferId>,
     values: Vec<Value>,
 }
 
-pub(super) fn collect_as(kind: AnchorKind) -> Collect {
+pub(crate) fn collect_as(kind: AnchorKind) -> Collect {
     if kind == AnchorKind::Sum {
         Collect::SumOverRun
     } else {
@@ -57,7 +59,7 @@ pub(super) fn collect_as(kind: AnchorKind) -> Collect {
 }
 
 impl Lowering {
-    pub(super) fn new(
+    pub(crate) fn new(
         graph: &Graph,
         flow: &DataFlow,
         objective: Option<Objective>,
@@ -76,7 +78,7 @@ impl Lowering {
             lowering.backward(graph, flow, objective)?;
         }
         lowering.program.remove_dead_steps();
-        lowering.program.remove_reshapes();
+        remove_reshapes(&mut lowering.program);
         Ok(lowering)
     }
 
@@ -258,9 +260,7 @@ impl Lowering {
             .map(|&(index, _)| self.variables[index].home)
             .chain(of_anchors)
             .collect();
-        let gradients = self
-            .program
-            .differentiate(loss.buffer, seed, wanted)
+        let gradients = differentiate(&mut self.program, loss.buffer, seed, wanted)
             .map_err(|fault| graph.blame(fault))?;
         for (index, rule) in trained {
             let variable = &mut self.variables[index];

@@ -1,11 +1,11 @@
 //! Which stage each op runs on, and the memory that this puts there.
 
 use super::lowering::{Change, Lowering, Objective};
-use super::options::{DataFlow, SessionOptions};
 use super::split::{shares, split};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
 use crate::optimizer::Optimizer;
+use crate::options::{DataFlow, SessionOptions};
 use serde::Serialize;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -96,11 +96,11 @@ impl Plan {
         self.stages.iter().map(|cost| cost.total())
     }
 
-    pub(super) fn ipu_of(&self, node: usize) -> usize {
+    pub(crate) fn ipu_of(&self, node: usize) -> usize {
         self.maingraph.get(node).map_or(0, |op| op.attributes.ipu)
     }
 
-    pub(super) fn new(
+    pub(crate) fn new(
         graph: &Graph,
         lowering: &Lowering,
         options: &SessionOptions,
@@ -134,7 +134,7 @@ impl Plan {
             .zip(ipus)
             .zip(costs)
             .map(|((node, ipu), bytes)| PlannedOp {
-                op_type: node.operator.name,
+                op_type: node.op_type,
                 inputs: node.inputs.iter().flatten().map(tensor).collect(),
                 outputs: node.outputs.iter().map(tensor).collect(),
                 attributes: Placement { ipu },

@@ -29,12 +29,12 @@ impl From<TensorId> for Anchor {
 }
 
 impl Anchor {
-    pub(super) fn tensor(self) -> TensorId {
+    pub(crate) fn tensor(self) -> TensorId {
         let (Self::Value(tensor) | Self::Gradient(tensor) | Self::Updated(tensor)) = self;
         tensor
     }
 
-    pub(super) fn describe(self, graph: &Graph) -> Result<String> {
+    pub(crate) fn describe(self, graph: &Graph) -> Result<String> {
         let name = &graph
             .info(self.tensor())
             .map_err(|error| error.within("anchor"))?
@@ -68,9 +68,9 @@ pub enum AnchorKind {
 /// How much one run takes in, and what it hands back.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DataFlow {
-    pub(super) batches_per_step: usize,
-    pub(super) accumulation: usize,
-    pub(super) anchors: Vec<(Anchor, AnchorKind)>,
+    pub(crate) batches_per_step: usize,
+    pub(crate) accumulation: usize,
+    pub(crate) anchors: Vec<(Anchor, AnchorKind)>,
 }
 
 impl DataFlow {
@@ -95,7 +95,7 @@ impl DataFlow {
         self
     }
 
-    pub(super) fn check(&self, graph: &Graph, is_training: bool) -> Result<()> {
+    pub(crate) fn check(&self, graph: &Graph, is_training: bool) -> Result<()> {
         let Self {
             batches_per_step: batches,
             accumulation,
@@ -153,14 +153,14 @@ pub enum GradientReduction {
 /// How a session does its work. Only the seed, the rounding and the reduction change results.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SessionOptions {
-    pub(super) threads: usize,
-    pub(super) isa: Isa,
-    pub(super) seed: u64,
-    pub(super) stochastic_rounding: bool,
-    pub(super) reduction: GradientReduction,
-    pub(super) ipus_per_replica: usize,
-    pub(super) split_ratios: Vec<f64>,
-    pub(super) max_stage_bytes: Option<usize>,
+    pub(crate) threads: usize,
+    pub(crate) isa: Isa,
+    pub(crate) seed: u64,
+    pub(crate) stochastic_rounding: bool,
+    pub(crate) reduction: GradientReduction,
+    pub(crate) ipus_per_replica: usize,
+    pub(crate) split_ratios: Vec<f64>,
+    pub(crate) max_stage_bytes: Option<usize>,
 }
 
 impl Default for SessionOptions {
@@ -198,7 +198,7 @@ impl SessionOptions {
         max_stage_bytes: Option<usize>;
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         for (name, count) in [
             ("threads", self.threads),
             ("IPUs per replica", self.ipus_per_replica),

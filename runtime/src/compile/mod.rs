@@ -1,0 +1,10 @@
+//! Turns a graph into a program: lowering, autodiff, the split into stages, and fusion.
+
+mod autodiff;
+mod lowering;
+pub(crate) mod passes;
+mod plan;
+mod split;
+
+pub(crate) use lowering::{Change, Lowering, Objective, collect_as};
+pub use plan::Plan;
