@@ -1,7 +1,9 @@
 //! Sessions: a graph prepared for the replicas of one instance.
 
 mod agreement;
+mod compiled_step;
 mod engine;
+mod exchange;
 mod peers;
 mod pipeline;
 mod rounding;
@@ -21,7 +23,8 @@ use crate::options::{Anchor, DataFlow, SessionOptions};
 use crate::program::Recorder;
 use crate::tensor::{Stored, Tensor, Word};
 use crate::trace::{Span, spans};
-use engine::{Engine, Port};
+use compiled_step::Port;
+use engine::Engine;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -74,7 +77,7 @@ impl<Mode> Session<Mode> {
 
     /// How the graph is split over the stages.
     pub fn plan(&self) -> &Plan {
-        &self.engine.plan
+        &self.engine.compiled.plan
     }
 
     /// The time spent so far in exchanges with other instances, waiting for them included.
@@ -91,10 +94,13 @@ impl<Mode> Session<Mode> {
     /// Stops recording, and returns the spans in the order that they ended.
     pub fn finish_trace(&mut self) -> Vec<Span> {
         let Engine {
-            peers, graph, plan, ..
+            peers,
+            graph,
+            compiled,
+            ..
         } = &mut self.engine;
         spans(std::mem::take(&mut peers.recorder), graph, |node| {
-            plan.ipu_of(node)
+            compiled.plan.ipu_of(node)
         })
     }
 
@@ -102,7 +108,7 @@ impl<Mode> Session<Mode> {
     pub fn set_input(&mut self, input: TensorId, value: impl Into<Tensor>) -> Result<()> {
         let value = value.into();
         let (index, name) = self.find_input(input)?;
-        let port = &self.engine.inputs[index].port;
+        let port = &self.engine.compiled.inputs[index].port;
         ensure!(
             value.dtype() == port.dtype && value.shape() == port.shape,
             "input `{name}` must be {}{:?}, not {}{:?}",
@@ -120,14 +126,19 @@ impl<Mode> Session<Mode> {
     /// of the input's type, which for `bool` is 0 and 1.
     pub fn input_mut<T: Stored>(&mut self, input: TensorId) -> Result<&mut [T]> {
         let (index, name) = self.find_input(input)?;
-        check_stored::<T>(&self.engine.inputs[index].port, name)?;
+        check_stored::<T>(&self.engine.compiled.inputs[index].port, name)?;
         Ok(self.fill_input(index))
     }
 
     /// An input's place among the engine's, and its name.
     fn find_input(&self, id: TensorId) -> Result<(usize, &str)> {
         let name = &self.engine.graph.info(id)?.name;
-        let index = self.engine.inputs.iter().position(|input| input.id == id);
+        let index = self
+            .engine
+            .compiled
+            .inputs
+            .iter()
+            .position(|input| input.id == id);
         Ok((
             index.ok_or_else(|| invalid!("`{name}` is not an input"))?,
             name,
@@ -136,7 +147,7 @@ impl<Mode> Session<Mode> {
 
     /// An input's memory. From here on, the input counts as given.
     fn fill_input<T: Word>(&mut self, index: usize) -> &mut [T] {
-        let input = &mut self.engine.inputs[index];
+        let input = &mut self.engine.compiled.inputs[index];
         input.is_missing = false;
         self.engine.memory.area_mut(input.port.area)
     }
@@ -147,7 +158,7 @@ impl<Mode> Session<Mode> {
     /// batch statistics leave the other rows out; fill them with a sample that gives no NaN. What
     /// they read must have the rows on its first axis.
     pub fn set_rows(&mut self, rows: &[usize]) -> Result<()> {
-        let (count, most) = (self.engine.rows.len(), self.engine.batch_size);
+        let (count, most) = (self.engine.rows.len(), self.engine.compiled.batch_size);
         ensure!(
             rows.len() == count,
             "a run has {count} micro-batches in the whole job, not {}",
@@ -182,6 +193,7 @@ impl<Mode> Session<Mode> {
     fn port(&self, anchor: Anchor) -> Result<&Port> {
         match self
             .engine
+            .compiled
             .anchors
             .iter()
             .find(|(known, _)| *known == anchor)

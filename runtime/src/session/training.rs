@@ -56,11 +56,11 @@ impl TrainingSession {
                 variables: &engine.variables,
                 memory: &mut engine.memory,
                 peers: &mut engine.peers,
-                pool: &engine.pipeline.pool,
+                pool: &engine.compiled.pipeline.pool,
                 options: &engine.options,
                 step: engine.step,
                 rows: &engine.rows[batch * micro_batches..][..micro_batches],
-                batch_size: engine.batch_size,
+                batch_size: engine.compiled.batch_size,
             })?;
             engine.hand_back_updated(batch)?;
             engine.step += 1;

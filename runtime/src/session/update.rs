@@ -3,6 +3,7 @@
 //! Each replica updates the slice of every variable whose sum ends at it, and keeps optimizer
 //! state for that slice alone. Slices belong to replicas, so the layout changes no bit.
 
+use super::exchange::{gather_weights, sum_gradients};
 use super::peers::{Board, Peers};
 use super::rounding::Rounding;
 use super::share::Share;
@@ -81,21 +82,7 @@ impl Updater {
 
     /// Updates the weights from the gradients of every replica, and returns the batch's mean loss.
     pub(super) fn update(&mut self, batch: &mut Batch) -> Result<f32> {
-        let buckets = batch
-            .variables
-            .buckets
-            .iter()
-            .filter(|bucket| !bucket.segments.is_empty());
-        for bucket in buckets.clone() {
-            for group in &bucket.groups {
-                let rows = &mut batch.memory.area_mut(bucket.gradients)
-                    [group.first_row * bucket.gradients_len..];
-                let rows = &mut rows[..group.members.len() * bucket.gradients_len];
-                batch
-                    .peers
-                    .reduce_scatter(group.set, rows, &bucket.segments)?;
-            }
-        }
+        sum_gradients(batch.variables, batch.memory, batch.peers)?;
         let start = Instant::now();
         publish_loss(batch);
         let overflowed = self.scale_gradients(batch)?;
@@ -105,17 +92,7 @@ impl Updater {
         }
         self.adapt_loss_scale(overflowed);
         batch.peers.recorder.record(Work::Update, start);
-        for bucket in buckets {
-            for (row, group) in bucket.groups.iter().enumerate() {
-                let weights =
-                    &mut batch.memory.area_mut(bucket.weights)[row * bucket.weights_len..];
-                batch.peers.all_gather(
-                    group.set,
-                    &mut weights[..bucket.gradients_len],
-                    &bucket.segments,
-                )?;
-            }
-        }
+        gather_weights(batch.variables, batch.memory, batch.peers)?;
         Ok(batch.memory.area(batch.variables.buckets[0].weights)[0])
     }
 
