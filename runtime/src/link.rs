@@ -1,6 +1,7 @@
 //! The one thing the runtime asks of the outside: sums and gathers across instances.
 
 use crate::error::LinkError;
+use crate::kernels::reduce::accumulate;
 use std::ops::Range;
 
 /// The replicas `first`, `first + stride`, … of one group.
@@ -114,9 +115,7 @@ impl Link for Local {
                 for member in slice + 1..slice + set.size {
                     let [partial, next] =
                         rows.get_disjoint_mut([in_row(member - 1), in_row(member)])?;
-                    next.iter_mut()
-                        .zip(partial)
-                        .for_each(|(next, partial)| *next += *partial);
+                    accumulate(next, partial);
                 }
             }
         }

@@ -185,6 +185,23 @@ impl Kernel for Embed {
     }
 }
 
+/// Appends the tensor of `shape` at the start of `source`, with its axes in `order`.
+pub(crate) fn extend_permuted(
+    target: &mut Vec<f32>,
+    source: &[f32],
+    shape: &[usize],
+    order: &[usize],
+) {
+    let walk = Walk::new(
+        &reorder(shape, order),
+        [&reorder(&strides_of(shape), order)],
+    );
+    let step = walk.steps()[0] as usize;
+    for (run, [from]) in walk.runs(0, shape.iter().product()) {
+        target.extend((0..run.len()).map(|index| source[from as usize + index * step]));
+    }
+}
+
 impl Program {
     /// Adds a step that hands `source` to the session as soon as it is ready.
     pub(crate) fn collect(&mut self, source: BufferId, how: Collect) -> BufferId {

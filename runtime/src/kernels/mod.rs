@@ -25,4 +25,5 @@ pub(crate) mod scalar;
 pub(crate) mod scan;
 pub(crate) mod softmax;
 pub(crate) mod stencil;
+pub(crate) mod update;
 pub(crate) mod window;

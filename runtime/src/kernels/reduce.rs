@@ -1,6 +1,6 @@
 //! Sums along axes, in one fixed order.
 
-use crate::cpu::isa::vectorized;
+use crate::cpu::isa::{Isa, vectorized};
 use crate::error::Result;
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;
@@ -47,6 +47,17 @@ pub(crate) fn sum_of_squares(values: &[f32]) -> f32 {
         |total, value| total + value * value,
         |a, b| a + b,
     )
+}
+
+/// [`sum_of_squares`] for callers that are not kernels.
+pub(crate) fn squared_norm(isa: Isa, values: &[f32]) -> f32 {
+    vectorized!(isa, sum_of_squares(values))
+}
+
+/// [`add_into`] for callers that are not kernels.
+#[inline(never)]
+pub(crate) fn accumulate(totals: &mut [f32], values: &[f32]) {
+    add_into(totals, values);
 }
 
 /// Sums the middle axis of `[outer, count, inner]`.

@@ -1,8 +1,8 @@
 //! Adam and its kin, by PopART's equations.
 
-use super::{Course, Piece, check_not_negative, flushed, setters};
-use crate::cpu::math;
+use super::{check_not_negative, setters};
 use crate::error::{Result, ensure};
+use crate::kernels::update::AdamEquations;
 
 /// The members of the [`Adam`] family.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -106,81 +106,19 @@ impl Adam {
         matches!(self.mode, AdamMode::Lamb | AdamMode::LambNoBias).then_some(self.max_weight_norm)
     }
 
-    #[inline(always)]
-    pub(super) fn direct(self, piece: &mut Piece, scale: f32, update: u64, course: impl Course) {
-        // The usual case gets a shorter loop of its own.
-        if self.weight_decay == 0.0 && self.mode != AdamMode::AdaMax {
-            self.direct_as::<true>(piece, scale, update, course);
-        } else {
-            self.direct_as::<false>(piece, scale, update, course);
-        }
-    }
-
-    #[inline(always)]
-    fn direct_as<const IS_PLAIN: bool>(
-        self,
-        piece: &mut Piece,
-        scale: f32,
-        update: u64,
-        course: impl Course,
-    ) {
-        let Self {
-            beta1,
-            beta2,
-            epsilon,
-            ..
-        } = self;
-        let corrected = !matches!(self.mode, AdamMode::AdamNoBias | AdamMode::LambNoBias);
-        let [first_gain, second_gain] = [beta1, beta2].map(|beta| {
-            if corrected {
-                correction(beta, update)
-            } else {
-                1.0
-            }
-        });
+    pub(super) fn equations(self) -> AdamEquations {
         let (early_decay, late_decay) = match self.weight_decay_mode {
             WeightDecayMode::Decay => (0.0, self.weight_decay),
             WeightDecayMode::L2Regularization => (self.weight_decay, 0.0),
         };
-        let by_maximum = !IS_PLAIN && self.mode == AdamMode::AdaMax;
-        let with_decay = |value: f32, decay: f32, weight: f32| match IS_PLAIN {
-            true => value,
-            false => value + decay * weight,
-        };
-        let [firsts, seconds] = &mut piece.state;
-        let moments = firsts.iter_mut().zip(seconds.iter_mut());
-        for ((gradient, weight), (first, second)) in piece
-            .gradients
-            .iter_mut()
-            .zip(&mut *piece.weights)
-            .zip(moments)
-        {
-            let decayed = with_decay(*gradient * scale, early_decay, *weight);
-            *first = flushed(beta1 * *first + (1.0 - beta1) * decayed);
-            let spread = if by_maximum {
-                *second = flushed(math::max(beta2 * *second, decayed.abs()));
-                *second
-            } else {
-                *second = flushed(beta2 * *second + (1.0 - beta2) * decayed * decayed);
-                (*second * second_gain).sqrt()
-            };
-            let direction = *first * first_gain / (spread + epsilon);
-            course.take(with_decay(direction, late_decay, *weight), weight, gradient);
+        AdamEquations {
+            beta1: self.beta1,
+            beta2: self.beta2,
+            epsilon: self.epsilon,
+            early_decay,
+            late_decay,
+            corrects_bias: !matches!(self.mode, AdamMode::AdamNoBias | AdamMode::LambNoBias),
+            by_maximum: self.mode == AdamMode::AdaMax,
         }
     }
-}
-
-/// `1 / (1 - beta^update)`. The power is by squaring, since `powi` may differ between machines.
-fn correction(beta: f32, update: u64) -> f32 {
-    let bits = (0..u64::BITS - update.leading_zeros()).rev();
-    let power = bits.fold(1.0, |power: f64, bit| {
-        power
-            * power
-            * if update >> bit & 1 == 1 {
-                f64::from(beta)
-            } else {
-                1.0
-            }
-    });
-    (1.0 / (1.0 - power)) as f32
 }

@@ -8,6 +8,7 @@ pub use sgd::{Accumulator, Sgd};
 
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
+use crate::kernels::update::Equations;
 
 /// Defines a builder method for each setting.
 macro_rules! setters {
@@ -40,72 +41,6 @@ impl From<Sgd> for UpdateRule {
 impl From<Adam> for UpdateRule {
     fn from(adam: Adam) -> Self {
         Self::Adam(adam)
-    }
-}
-
-/// Matching stretches of a variable, its gradient and its optimizer state.
-pub(crate) struct Piece<'a> {
-    /// Where it starts in the variable.
-    pub(crate) start: usize,
-    pub(crate) weights: &'a mut [f32],
-    pub(crate) gradients: &'a mut [f32],
-    /// State that the rule does not have is empty.
-    pub(crate) state: [&'a mut [f32]; 2],
-}
-
-impl<'a> Piece<'a> {
-    /// Cuts it into pieces of up to `len`.
-    #[inline(always)]
-    pub(crate) fn chunks(mut self, len: usize) -> impl ExactSizeIterator<Item = Piece<'a>> {
-        (0..self.weights.len().div_ceil(len)).map(move |index| {
-            let front = |rest: &mut &'a mut [f32]| {
-                rest.split_off_mut(..len.min(rest.len()))
-                    .unwrap_or_default()
-            };
-            Piece {
-                start: self.start + index * len,
-                weights: front(&mut self.weights),
-                gradients: front(&mut self.gradients),
-                state: self.state.each_mut().map(front),
-            }
-        })
-    }
-}
-
-/// What becomes of the direction in which a rule would move a weight.
-pub(crate) trait Course: Copy {
-    fn take(self, direction: f32, weight: &mut f32, gradient: &mut f32);
-}
-
-/// Leaves the direction in place of the gradient, for a later pass.
-#[derive(Clone, Copy)]
-pub(crate) struct Keep;
-
-impl Course for Keep {
-    #[inline(always)]
-    fn take(self, direction: f32, _: &mut f32, gradient: &mut f32) {
-        *gradient = direction;
-    }
-}
-
-/// Steps against the direction at once, at this rate.
-#[derive(Clone, Copy)]
-pub(crate) struct Descend(pub(crate) f32);
-
-impl Course for Descend {
-    #[inline(always)]
-    fn take(self, direction: f32, weight: &mut f32, _: &mut f32) {
-        *weight -= self.0 * direction;
-    }
-}
-
-/// Zero in place of a denormal, which is slow on some CPUs. Moments of dead units decay into them.
-#[inline(always)]
-fn flushed(value: f32) -> f32 {
-    if value.abs() < f32::MIN_POSITIVE {
-        0.0
-    } else {
-        value
     }
 }
 
@@ -142,20 +77,10 @@ impl UpdateRule {
         }
     }
 
-    /// Turns gradients, times `scale`, into the direction of update number `update`, from 1.
-    #[inline(always)]
-    pub(crate) fn direct(self, piece: &mut Piece, scale: f32, update: u64, course: impl Course) {
+    pub(crate) fn equations(self) -> Equations {
         match self {
-            Self::Sgd(sgd) => sgd.direct(piece, scale, update, course),
-            Self::Adam(adam) => adam.direct(piece, scale, update, course),
-        }
-    }
-
-    /// Whatever it does once the weights have moved.
-    #[inline(always)]
-    pub(crate) fn conclude(self, piece: &mut Piece) {
-        if let Self::Sgd(sgd) = self {
-            sgd.conclude(piece);
+            Self::Sgd(sgd) => Equations::Sgd(sgd.equations()),
+            Self::Adam(adam) => Equations::Adam(adam.equations()),
         }
     }
 

@@ -1,7 +1,8 @@
 //! Stochastic gradient descent, by PopART's equations.
 
-use super::{Course, Piece, check_not_negative, flushed, setters};
+use super::{check_not_negative, setters};
 use crate::error::{Result, ensure};
+use crate::kernels::update::SgdEquations;
 
 /// When the velocity of [`Sgd`] takes in its momentum and weight decay.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,48 +74,13 @@ impl Sgd {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn direct(self, piece: &mut Piece, scale: f32, update: u64, course: impl Course) {
-        let Self {
-            weight_decay,
-            momentum,
-            ..
-        } = self;
-        let kept = 1.0 - self.dampening;
-        let elements = piece.gradients.iter_mut().zip(&mut *piece.weights);
-        if momentum == 0.0 {
-            for (gradient, weight) in elements {
-                let direction = kept * (*gradient * scale + weight_decay * *weight);
-                course.take(direction, weight, gradient);
-            }
-            return;
-        }
-        // After the first update, `conclude` has put the momentum and the decay in already.
-        let prepared = self.accumulator == Accumulator::Combined && update > 1;
-        for ((gradient, weight), velocity) in elements.zip(&mut *piece.state[0]) {
-            let scaled = *gradient * scale;
-            let decayed = scaled + weight_decay * *weight;
-            *velocity = flushed(if prepared {
-                *velocity + kept * scaled
-            } else {
-                momentum * *velocity + kept * decayed
-            });
-            let direction = if self.nesterov {
-                decayed + momentum * *velocity
-            } else {
-                *velocity
-            };
-            course.take(direction, weight, gradient);
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn conclude(self, piece: &mut Piece) {
-        if self.accumulator == Accumulator::Combined {
-            let decay = (1.0 - self.dampening) * self.weight_decay;
-            for (velocity, weight) in piece.state[0].iter_mut().zip(&*piece.weights) {
-                *velocity = flushed(self.momentum * *velocity + decay * weight);
-            }
+    pub(super) fn equations(self) -> SgdEquations {
+        SgdEquations {
+            weight_decay: self.weight_decay,
+            momentum: self.momentum,
+            dampening: self.dampening,
+            nesterov: self.nesterov,
+            is_combined: self.accumulator == Accumulator::Combined,
         }
     }
 }

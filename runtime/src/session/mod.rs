@@ -6,7 +6,6 @@ mod engine;
 mod exchange;
 mod peers;
 mod pipeline;
-mod rounding;
 mod share;
 mod state;
 mod training;

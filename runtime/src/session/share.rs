@@ -2,8 +2,8 @@
 
 use super::variables::Variables;
 use crate::compile::Change;
+use crate::kernels::update::Piece;
 use crate::link::ReplicaSet;
-use crate::optimizer::Piece;
 use crate::program::{ALIGNMENT, Memory};
 use std::ops::{Deref, DerefMut, Range};
 

@@ -5,27 +5,21 @@
 
 use super::exchange::{gather_weights, sum_gradients};
 use super::peers::{Board, Peers};
-use super::rounding::Rounding;
 use super::share::Share;
 use super::variables::{Variable, Variables};
 use crate::compile::Change;
-use crate::cpu::isa::vectorized;
-use crate::cpu::math::round_half;
 use crate::cpu::threads::Pool;
 use crate::error::Result;
-use crate::kernels::reduce::sum_of_squares;
+use crate::kernels::reduce::squared_norm;
+use crate::kernels::update::{Piece, Rounding, Update, move_average};
 use crate::link::ReplicaSet;
-use crate::optimizer::{Descend, Keep, LossScaling, Optimizer, Piece, UpdateRule};
+use crate::optimizer::{LossScaling, Optimizer, UpdateRule};
 use crate::options::{GradientReduction, SessionOptions};
 use crate::program::{Memory, Work};
 use crate::random::Stream;
 use crate::tensor::DType;
 use std::time::Instant;
 
-/// Elements that go through all passes of an update together, within the L2 cache.
-const BLOCK: usize = 8192;
-/// Elements that a thread takes at a time.
-const TASK: usize = 4 * BLOCK;
 /// The purpose of stochastic rounding's random stream.
 const ROUNDING: u64 = u64::from_le_bytes(*b"rounding");
 /// A dynamic loss scale stays within these, so that it can neither vanish nor overflow.
@@ -121,7 +115,7 @@ impl Updater {
             .filter(|share| rule_of(&variables.list[share.variable]).is_some())
         {
             let gradients = share.piece(variables, batch.memory).gradients;
-            let squares = vectorized!(batch.options.isa, sum_of_squares(gradients));
+            let squares = squared_norm(batch.options.isa, gradients);
             self.norms.entry_mut(share.replica)[2 * share.variable] =
                 squares * share.scale * share.scale;
         }
@@ -143,7 +137,15 @@ impl Updater {
     }
 
     fn move_weights(&mut self, batch: &mut Batch) -> Result<()> {
-        let (variables, isa, update) = (batch.variables, batch.options.isa, self.updates);
+        let (variables, isa, pool, number) =
+            (batch.variables, batch.options.isa, batch.pool, self.updates);
+        let update = |rule: UpdateRule, scale| Update {
+            isa,
+            pool,
+            equations: rule.equations(),
+            scale,
+            number,
+        };
         // LAMB needs the norm of a whole direction before it takes any of it.
         let mut needs_norms = false;
         for share in &mut self.shares {
@@ -152,14 +154,11 @@ impl Updater {
             else {
                 continue;
             };
-            let scale = share.scale;
-            in_blocks(batch.pool, share.piece(variables, batch.memory), |block| {
-                vectorized!(isa, rule.direct(block, scale, update, Keep))
-            });
+            update(rule, share.scale).find_direction(share.piece(variables, batch.memory));
             let Piece {
                 weights, gradients, ..
             } = share.piece(variables, batch.memory);
-            let squares = vectorized!(isa, [sum_of_squares(weights), sum_of_squares(gradients)]);
+            let squares = [squared_norm(isa, weights), squared_norm(isa, gradients)];
             self.norms.entry_mut(share.replica)[2 * share.variable..][..2]
                 .copy_from_slice(&squares);
             needs_norms = true;
@@ -171,7 +170,18 @@ impl Updater {
         for share in &mut self.shares {
             let variable = &variables.list[share.variable];
             let Some(rule) = rule_of(variable) else {
-                average(variable, share.weight, share.piece(variables, batch.memory));
+                // A batch with no real rows has no mean to move towards.
+                if let Some(Change::Averaged(momentum)) = variable.change
+                    && share.weight > 0.0
+                {
+                    let (weight, is_half) = (share.weight, variable.dtype == DType::F16);
+                    move_average(
+                        share.piece(variables, batch.memory),
+                        momentum,
+                        weight,
+                        is_half,
+                    );
+                }
                 continue;
             };
             let mut rate = scheduled(
@@ -203,20 +213,12 @@ impl Updater {
                 DType::F16 => Rounding::Nearest,
                 _ => Rounding::None,
             };
-            let scale = share.scale;
-            in_blocks(batch.pool, share.piece(variables, batch.memory), |block| {
-                vectorized!(isa, {
-                    match (rule.norm_cap(), rounding) {
-                        (None, Rounding::None) => rule.direct(block, scale, update, Descend(rate)),
-                        (None, _) => {
-                            rule.direct(block, scale, update, Keep);
-                            rounding.descend(block, rate);
-                        }
-                        (Some(_), _) => rounding.descend(block, rate),
-                    }
-                    rule.conclude(block);
-                });
-            });
+            let update = update(rule, share.scale);
+            let piece = share.piece(variables, batch.memory);
+            match rule.norm_cap() {
+                Some(_) => update.descend(piece, rate, rounding),
+                None => update.apply(piece, rate, rounding),
+            }
         }
         Ok(())
     }
@@ -283,26 +285,5 @@ fn publish_loss(batch: &mut Batch) {
             .areas_mut::<f32, 2>([bucket.weights, bucket.gradients]);
         let sum = gradients[(owner - batch.peers.local.start) * bucket.gradients_len];
         weights[0] = if weight > 0.0 { sum / weight } else { 0.0 };
-    }
-}
-
-fn in_blocks(pool: &Pool, piece: Piece, work: impl Fn(&mut Piece) + Sync) {
-    pool.for_each(piece.chunks(TASK), |task, _| {
-        task.chunks(BLOCK).for_each(|mut block| work(&mut block))
-    });
-}
-
-/// Moves a running average towards this batch's mean, if the batch had any rows.
-fn average(variable: &Variable, weight: f32, piece: Piece) {
-    let Some(Change::Averaged(momentum)) = variable.change.filter(|_| weight > 0.0) else {
-        return;
-    };
-    for (average, sum) in piece.weights.iter_mut().zip(piece.gradients) {
-        let moved = momentum * *average + (1.0 - momentum) * (*sum / weight);
-        *average = if variable.dtype == DType::F16 {
-            round_half(moved)
-        } else {
-            moved
-        };
     }
 }

@@ -2,10 +2,12 @@
 
 use super::peers::{Board, Peers};
 use crate::compile::{Change, Lowering};
-use crate::cpu::walk::{Walk, inverse, reorder, strides_of};
+use crate::cpu::walk::{inverse, reorder};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Role, TensorId};
 use crate::groups::{CommGroup, Grouping, Retrieval};
+use crate::kernels::copy::extend_permuted;
+use crate::kernels::update::round_to_half;
 use crate::link::ReplicaSet;
 use crate::program::{ALIGNMENT, AreaId, Memory, Rows};
 use crate::tensor::{DType, Tensor, Words};
@@ -157,9 +159,7 @@ impl Variables {
         for (row, group) in bucket.groups.iter().enumerate() {
             let mut stored = variable.stored(elements, group.index);
             if variable.dtype == DType::F16 {
-                stored
-                    .iter_mut()
-                    .for_each(|weight| *weight = crate::cpu::math::round_half(*weight));
+                round_to_half(&mut stored);
             }
             memory.area_mut::<f32>(bucket.weights)[row * bucket.weights_len..]
                 [variable.range.clone()]
@@ -311,17 +311,5 @@ impl Variable {
             &self.stacked_shape(copies.len()),
             bytemuck::cast_slice(&elements),
         )
-    }
-}
-
-/// Appends the tensor of `shape` at the start of `source`, with its axes in `order`.
-fn extend_permuted(target: &mut Vec<f32>, source: &[f32], shape: &[usize], order: &[usize]) {
-    let walk = Walk::new(
-        &reorder(shape, order),
-        [&reorder(&strides_of(shape), order)],
-    );
-    let step = walk.steps()[0] as usize;
-    for (run, [from]) in walk.runs(0, shape.iter().product()) {
-        target.extend((0..run.len()).map(|index| source[from as usize + index * step]));
     }
 }

@@ -1,12 +1,12 @@
 //! Moves weights by a step, and rounds them to their variable's type.
 
+use super::Piece;
 use crate::cpu::math::{round_half, round_half_stochastic};
-use crate::optimizer::Piece;
 use crate::random::Stream;
 
 /// How a new weight is brought to its variable's type.
 #[derive(Clone, Copy)]
-pub(super) enum Rounding {
+pub(crate) enum Rounding {
     None,
     Nearest,
     Stochastic(Stream),
@@ -36,5 +36,12 @@ impl Rounding {
                 }
             }
         }
+    }
+}
+
+/// Brings each of `weights` to the nearest `f16` value.
+pub(crate) fn round_to_half(weights: &mut [f32]) {
+    for weight in weights {
+        *weight = round_half(*weight);
     }
 }
