@@ -34,21 +34,18 @@
 
 mod builder;
 mod compile;
-mod cpu;
-mod error;
 mod graph;
 mod groups;
-mod kernels;
 mod link;
 pub mod onnx;
 mod ops;
 mod optimizer;
 mod options;
-mod program;
-mod random;
 mod session;
-mod tensor;
 mod trace;
+
+use poprun_cpu::{self as cpu, error};
+use poprun_kernels::{kernels, program, random, tensor};
 
 pub use builder::{Builder, Reduction};
 pub use compile::Plan;

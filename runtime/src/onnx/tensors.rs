@@ -3,6 +3,7 @@
 use super::external::ExternalData;
 use super::proto::TensorProto;
 use crate::error::{Result, ensure, invalid};
+use crate::kernels::bytes::{element_bytes, from_bytes, to_bytes};
 use crate::tensor::{DType, Element, Tensor, checked_len};
 use half::f16;
 use ndarray::{ArrayD, IxDyn};
@@ -53,12 +54,10 @@ pub(super) fn decode(proto: &TensorProto, external: &mut ExternalData) -> Result
     let dtype = element_type(code)?;
     let shape: Result<Vec<usize>, _> = proto.dims.iter().map(|&size| size.try_into()).collect();
     let shape = shape.map_err(|_| invalid!("its shape {:?} has a negative size", proto.dims))?;
-    let width = match dtype {
-        _ if code == DOUBLE => 8,
-        DType::U8 | DType::Bool => 1,
-        DType::F16 => 2,
-        DType::F32 | DType::I32 => 4,
-        DType::I64 => 8,
+    let width = if code == DOUBLE {
+        8
+    } else {
+        element_bytes(dtype)
     };
     let byte_count = checked_len(&shape)? * width;
     let from_file;
@@ -76,23 +75,12 @@ pub(super) fn decode(proto: &TensorProto, external: &mut ExternalData) -> Result
         "its shape {shape:?} needs {byte_count} bytes, but it has {}",
         raw.len()
     );
-    match dtype {
-        _ if code == DOUBLE => from_raw(&shape, raw, |bytes| f64::from_le_bytes(bytes) as f32),
-        DType::F32 => from_raw(&shape, raw, f32::from_le_bytes),
-        DType::F16 => from_raw(&shape, raw, f16::from_le_bytes),
-        DType::I64 => from_raw(&shape, raw, i64::from_le_bytes),
-        DType::I32 => from_raw(&shape, raw, i32::from_le_bytes),
-        DType::U8 => from_raw(&shape, raw, u8::from_le_bytes),
-        DType::Bool => from_raw(&shape, raw, |[byte]| byte != 0),
+    if code == DOUBLE {
+        return assemble(&shape, raw.as_chunks().0, |bytes| {
+            f64::from_le_bytes(bytes) as f32
+        });
     }
-}
-
-fn from_raw<T: Element, const N: usize>(
-    shape: &[usize],
-    raw: &[u8],
-    convert: impl Fn([u8; N]) -> T,
-) -> Result<Tensor> {
-    assemble(shape, raw.as_chunks().0, convert)
+    Ok(from_bytes(dtype, &shape, raw))
 }
 
 fn from_fields(proto: &TensorProto, dtype: DType, shape: &[usize]) -> Result<Tensor> {
@@ -107,6 +95,7 @@ fn from_fields(proto: &TensorProto, dtype: DType, shape: &[usize]) -> Result<Ten
         DType::I32 => assemble(shape, words, |word| word),
         DType::U8 => assemble(shape, words, |word| word as u8),
         DType::Bool => assemble(shape, words, |word| word != 0),
+        _ => Err(invalid!("its element type {dtype} is not supported")),
     }
 }
 
@@ -126,23 +115,11 @@ fn assemble<S: Copy, T: Element>(
 }
 
 pub(super) fn encode(name: &str, tensor: &Tensor) -> TensorProto {
-    fn bytes<T: Copy, const N: usize>(array: &ArrayD<T>, convert: fn(T) -> [u8; N]) -> Vec<u8> {
-        let elements: Vec<_> = array.iter().map(|&element| convert(element)).collect();
-        elements.into_flattened()
-    }
-    let raw = match tensor {
-        Tensor::F32(array) => bytes(array, f32::to_le_bytes),
-        Tensor::F16(array) => bytes(array, f16::to_le_bytes),
-        Tensor::I64(array) => bytes(array, i64::to_le_bytes),
-        Tensor::I32(array) => bytes(array, i32::to_le_bytes),
-        Tensor::U8(array) => bytes(array, u8::to_le_bytes),
-        Tensor::Bool(array) => bytes(array, |flag| [u8::from(flag)]),
-    };
     TensorProto {
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
         data_type: tensor.dtype().onnx_code() as i32,
         name: name.to_owned(),
-        raw_data: Some(raw.into()),
+        raw_data: Some(to_bytes(tensor).into()),
         ..TensorProto::default()
     }
 }

@@ -88,7 +88,7 @@ impl Arithmetic {
     pub(super) fn zip(self, program: &mut Program, a: BufferId, b: BufferId) -> BufferId {
         match program.lane(a) {
             Lane::Float => (self.floats)(program, a, b),
-            Lane::Int => program.zip_to_integers(self.integers, a, b),
+            Lane::Int => program.zip_integers(self.integers, a, b),
         }
     }
 
@@ -126,7 +126,7 @@ pub(super) fn wrapped(program: &mut Program, x: Value) -> Value {
 }
 
 fn map_integers(program: &mut Program, x: &Value, function: fn(i64, i64) -> i64) -> Value {
-    let result = x.with_buffer(program.zip_to_integers(function, x.buffer, x.buffer));
+    let result = x.with_buffer(program.zip_integers(function, x.buffer, x.buffer));
     wrapped(program, result)
 }
 

@@ -29,7 +29,7 @@ fn dropout(program: &mut Program, call: &Call) -> Lowered {
         let one = program.scalar(1.0);
         (x.buffer, program.expand(one, &shape))
     };
-    let mask = program.zip_to_integers(|factor: f32, _| (factor > 0.0).into(), factors, factors);
+    let mask = program.compare_floats(|factor: f32, _| (factor > 0.0).into(), factors, factors);
     let mask = Value {
         dtype: DType::Bool,
         ..x.with_buffer(mask)

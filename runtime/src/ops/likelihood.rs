@@ -46,7 +46,7 @@ fn likelihood_loss(program: &mut Program, call: &Call, logarithms: &Value) -> Re
     let counts = match call.optional_int("ignore_index")? {
         Some(ignored) => {
             let ignored = program.integer(ignored);
-            program.zip_to_integers(|a: i64, b| (a != b).into(), given.buffer, ignored)
+            program.zip_integers(|a: i64, b| (a != b).into(), given.buffer, ignored)
         }
         None => program.integer(1),
     };

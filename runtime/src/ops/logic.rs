@@ -50,9 +50,9 @@ fn compare(
     let (dtype, first) = (call.shared_type()?, call.input(0)?);
     let ([a, b], order) = program.align([first, call.optional(1).unwrap_or(first)])?;
     let mask = if dtype.is_float() {
-        program.zip_to_integers(floats, a, b)
+        program.compare_floats(floats, a, b)
     } else {
-        program.zip_to_integers(integers, a, b)
+        program.zip_integers(integers, a, b)
     };
     Ok(vec![program.value_in(mask, DType::Bool, &order)])
 }
@@ -93,13 +93,13 @@ fn triangle(program: &mut Program, call: &Call) -> Lowered {
         program.count(&[x.shape[x.rank() - 1]]),
         program.integer(shift),
     );
-    let diagonals = program.zip_to_integers(i64::wrapping_sub, columns, rows);
+    let diagonals = program.zip_integers(i64::wrapping_sub, columns, rows);
     let is_kept: fn(i64, i64) -> i64 = if call.flag("upper", true)? {
         |diagonal, shift| (diagonal >= shift).into()
     } else {
         |diagonal, shift| (diagonal <= shift).into()
     };
-    let kept = program.zip_to_integers(is_kept, diagonals, shift);
+    let kept = program.zip_integers(is_kept, diagonals, shift);
     let (dense, zero) = (program.dense(x), program.whole_number(0, x.dtype.lane()));
     let result = program.select(kept, dense, zero);
     Ok(vec![program.value(result, x.dtype)])

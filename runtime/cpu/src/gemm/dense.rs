@@ -1,0 +1,135 @@
+//! Cuts a product into blocks that fit the caches, for the micro-kernel.
+
+use super::layout::Part;
+use super::left::{GROUP_ROWS, Left, gather};
+use super::pack::pack;
+use super::task::{Panels, Task, even_pieces, pieces};
+use super::tile::{Block, TILE_ROWS, strip};
+use crate::threads::{SCRATCH_LEN, Scratch};
+use crate::vector::Vector;
+use std::ops::Range;
+
+/// The floats of a packed block: half of a small L2 cache.
+const BLOCK_LEN: usize = 1 << 16;
+const _: () = assert!(BLOCK_LEN + GROUP_ROWS * MAX_BLOCK_DEPTH <= SCRATCH_LEN);
+/// The columns of a block, unless it is shallow.
+const BLOCK_COLUMNS: usize = 128;
+pub(super) const MAX_BLOCK_DEPTH: usize = 640;
+
+impl Task<'_> {
+    /// Computes the task's columns from `start` on. A block of the right operand stays in the L2
+    /// cache while all rows pass by.
+    ///
+    /// # Safety
+    ///
+    /// The contract of `run`, and the CPU has `V`.
+    #[inline(always)]
+    pub(super) unsafe fn multiply_dense<V: Vector, const WIDTH: usize>(
+        &self,
+        start: usize,
+        scratch: &mut Scratch,
+    ) {
+        let (a, total) = (&self.part.a, self.part.b.rows.len());
+        let (room, gathered) = scratch.0.split_at_mut(BLOCK_LEN);
+        // A shallow product takes wider blocks, which write the output in order.
+        let block_columns = (BLOCK_LEN / total.max(1) / BLOCK_COLUMNS).max(1) * BLOCK_COLUMNS;
+        for columns in pieces(start..self.columns.end, block_columns) {
+            let deepest = (BLOCK_LEN / columns.len().next_multiple_of(WIDTH)).min(MAX_BLOCK_DEPTH);
+            let mut pieces = self
+                .runs
+                .iter()
+                .flat_map(|run| even_pieces(run.clone(), deepest));
+            let mut done = 0;
+            loop {
+                // A product of no depth still takes one pass, to write its zeros.
+                let terms = pieces.next().unwrap_or(0..0);
+                let block = Block {
+                    panels: self.panels::<WIDTH>(terms.clone(), columns.clone(), room),
+                    depth: &a.columns[done..done + terms.len()],
+                    columns: columns.clone(),
+                    is_first: done == 0,
+                    is_last: done + terms.len() == total,
+                };
+                // SAFETY: the contract of `run`.
+                unsafe { self.multiply_block::<V, WIDTH>(&block, gathered) };
+                done += terms.len();
+                if block.is_last {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// `terms`, from one of the runs, by `columns`: where they lie packed, or else in `room`.
+    #[inline(always)]
+    fn panels<'a, const WIDTH: usize>(
+        &'a self,
+        terms: Range<usize>,
+        columns: Range<usize>,
+        room: &'a mut [f32],
+    ) -> Panels<'a> {
+        let (b, right) = (&self.part.b, self.right);
+        if let Some(lines) = self.packed_lines {
+            return Panels {
+                elements: &right[columns.start * lines + terms.start * WIDTH..],
+                stride: lines * WIDTH,
+            };
+        }
+        let room = &mut room[..terms.len() * columns.len().next_multiple_of(WIDTH)];
+        let stride = terms.len() * WIDTH;
+        pack::<WIDTH>(right, &b.rows[terms], &b.columns[columns], room);
+        Panels {
+            elements: room,
+            stride,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_block<V: Vector, const WIDTH: usize>(
+        &self,
+        block: &Block,
+        gathered: &mut [f32],
+    ) {
+        let Part { a, c, .. } = self.part;
+        let (whole, target) = (self.left, self.target_at(block.columns.start));
+        let worth_gathering = Left::is_worth_gathering(block.depth, block.columns.len());
+        for group in pieces(self.rows.clone(), GROUP_ROWS) {
+            let strips_gathered = if worth_gathering {
+                gather(whole, &a.rows[group.clone()], block.depth, gathered)
+            } else {
+                0
+            };
+            // Two rows alone would wait for their own sums, and take as long as four.
+            let is_two_fours = group.len() == TILE_ROWS + 2 && strips_gathered == 0;
+            let height = if is_two_fours { 4 } else { TILE_ROWS };
+            for (index, rows) in pieces(group, height).enumerate() {
+                let left = if index < strips_gathered {
+                    Left::gathered(gathered, index, block.depth.len())
+                } else {
+                    Left {
+                        elements: whole,
+                        rows: &a.rows[rows.clone()],
+                        depth: block.depth,
+                        is_contiguous: a.columns.is_contiguous(),
+                        upcoming: &a.rows[rows.end..self.rows.end],
+                    }
+                };
+                let c_rows = &c.rows[rows];
+                // SAFETY: the contract of `run`; these rows and columns lie in the task's rectangle.
+                unsafe {
+                    V::apart(
+                        #[inline(always)]
+                        || match c_rows.len() {
+                            5.. => strip::<V, WIDTH, 6>(block, left, target, c_rows),
+                            3.. => strip::<V, WIDTH, 4>(block, left, target, c_rows),
+                            _ => strip::<V, WIDTH, 2>(block, left, target, c_rows),
+                        },
+                    );
+                    if block.is_last {
+                        self.finish_rows(c_rows, block.columns.clone());
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Matrices described by tables of offsets, so that one kernel reads any layout in place.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+/// Where each index of one axis starts in a buffer.
+#[derive(Clone, PartialEq)]
+pub struct Offsets {
+    values: Arc<[u32]>,
+    largest: usize,
+    contiguous: bool,
+}
+
+impl Offsets {
+    pub fn new(values: impl IntoIterator<Item = usize>) -> Self {
+        // A tensor has at most 2^31 elements.
+        let values: Arc<[u32]> = values.into_iter().map(|value| value as u32).collect();
+        let largest = values.iter().max().map_or(0, |&value| value as usize);
+        let contiguous = values
+            .iter()
+            .enumerate()
+            .all(|(index, &value)| index == value as usize);
+        Self {
+            values,
+            largest,
+            contiguous,
+        }
+    }
+
+    pub fn strided(count: usize, stride: usize) -> Self {
+        Self::new((0..count).map(|index| index * stride))
+    }
+
+    /// Every sum of one offset from each axis, the last axis varying fastest.
+    pub fn grid(axes: impl IntoIterator<Item = Self>) -> Self {
+        let sums = axes.into_iter().fold(vec![0], |outer, axis| {
+            let cells = outer
+                .iter()
+                .flat_map(|base| axis.iter().map(move |&step| base + step as usize));
+            cells.collect()
+        });
+        Self::new(sums)
+    }
+
+    /// Whether the offsets are 0, 1, 2, …
+    pub fn is_contiguous(&self) -> bool {
+        self.contiguous
+    }
+}
+
+impl Deref for Offsets {
+    type Target = [u32];
+
+    fn deref(&self) -> &[u32] {
+        &self.values
+    }
+}
+
+/// A batch of matrices: element `(batch, row, column)` lies at the sum of the three offsets.
+#[derive(Clone)]
+pub struct Matrices {
+    pub batches: Offsets,
+    pub rows: Offsets,
+    pub columns: Offsets,
+}
+
+impl Matrices {
+    pub fn transposed(&self) -> Self {
+        Self {
+            batches: self.batches.clone(),
+            rows: self.columns.clone(),
+            columns: self.rows.clone(),
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.batches.is_empty() || self.rows.is_empty() || self.columns.is_empty()
+    }
+
+    /// Whether every element lies within a buffer of `len`.
+    pub(super) fn fits(&self, len: usize) -> bool {
+        self.is_empty() || self.batches.largest + self.rows.largest + self.columns.largest < len
+    }
+}
+
+/// One `c = a × b` for each batch.
+///
+/// No two elements of `c`, in this or another part of the same product, may share an offset.
+#[derive(Clone)]
+pub struct Part {
+    pub a: Matrices,
+    pub b: Matrices,
+    pub c: Matrices,
+}
+
+impl Part {
+    /// `cᵀ = bᵀ × aᵀ`: the same bits, with the operands in each other's place.
+    pub fn swapped(&self) -> Self {
+        Self {
+            a: self.b.transposed(),
+            b: self.a.transposed(),
+            c: self.c.transposed(),
+        }
+    }
+
+    pub(super) fn is_well_formed(&self) -> bool {
+        let Self { a, b, c } = self;
+        c.columns.is_contiguous()
+            && [a.batches.len(), b.batches.len()] == [c.batches.len(); 2]
+            && a.rows.len() == c.rows.len()
+            && a.columns.len() == b.rows.len()
+            && b.columns.len() == c.columns.len()
+    }
+
+    pub(super) fn multiply_adds(&self) -> usize {
+        self.c.batches.len() * self.c.rows.len() * self.c.columns.len() * self.b.rows.len()
+    }
+}

@@ -1,0 +1,90 @@
+//! The left operand as the micro-kernel reads it: in place, unless it is transposed.
+
+use super::dense::MAX_BLOCK_DEPTH;
+use super::tile::TILE_ROWS;
+use crate::vector::{LINE_LEN, prefetch};
+
+/// Rows that are gathered together, so that most of each cache line is used.
+pub(super) const GROUP_ROWS: usize = 4 * TILE_ROWS;
+
+/// 0, 1, 2, … and 0, 6, 12, …: the rows and the depth of a gathered strip.
+static GATHERED_ROWS: [u32; TILE_ROWS] = multiples(1);
+static GATHERED_DEPTH: [u32; MAX_BLOCK_DEPTH] = multiples(TILE_ROWS as u32);
+
+const fn multiples<const N: usize>(step: u32) -> [u32; N] {
+    let (mut values, mut index) = ([0; N], 0);
+    while index < N {
+        values[index] = index as u32 * step;
+        index += 1;
+    }
+    values
+}
+
+/// The rows of one strip of tiles.
+#[derive(Clone, Copy)]
+pub(super) struct Left<'a> {
+    pub(super) elements: &'a [f32],
+    pub(super) rows: &'a [u32],
+    pub(super) depth: &'a [u32],
+    /// Whether the offsets in `depth` are neighbours.
+    pub(super) is_contiguous: bool,
+    /// The rows of the strips that follow.
+    pub(super) upcoming: &'a [u32],
+}
+
+impl<'a> Left<'a> {
+    /// Read in place, a transposed operand takes a cache line for each step, and at a stride
+    /// that is a power of two those lines evict each other. A copy pays if enough columns share it.
+    pub(super) fn is_worth_gathering(depth: &[u32], columns: usize) -> bool {
+        matches!(depth, [first, second, ..] if second.abs_diff(*first) >= 64)
+            && depth.len() >= 96
+            && columns >= 64
+    }
+
+    /// Where row `index` of the next strip starts.
+    #[inline(always)]
+    pub(super) fn upcoming_row(&self, index: usize) -> Option<*const f32> {
+        let &row = self.upcoming.get(index).filter(|_| index < TILE_ROWS)?;
+        Some(self.elements.as_ptr().wrapping_add(row as usize))
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_row(&self, row: *const f32) {
+        for &offset in self.depth.iter().step_by(LINE_LEN) {
+            prefetch(row.wrapping_add(offset as usize));
+        }
+    }
+
+    /// Strip `index` of what [`gather`] wrote.
+    pub(super) fn gathered(gathered: &'a [f32], index: usize, depth: usize) -> Self {
+        let elements = &gathered[index * depth * TILE_ROWS..][..depth * TILE_ROWS];
+        Self {
+            elements,
+            rows: &GATHERED_ROWS,
+            depth: &GATHERED_DEPTH[..depth],
+            is_contiguous: false,
+            upcoming: &[],
+        }
+    }
+}
+
+/// Copies the leading strips of `rows`, as long as they are neighbours, and says how many it did.
+#[inline(always)]
+pub(super) fn gather(elements: &[f32], rows: &[u32], depth: &[u32], gathered: &mut [f32]) -> usize {
+    let neighbours = rows
+        .iter()
+        .zip(rows[0]..)
+        .take_while(|&(&row, next)| row == next)
+        .count();
+    let (strips, lines) = (
+        neighbours / TILE_ROWS,
+        gathered.as_chunks_mut::<TILE_ROWS>().0,
+    );
+    for (step, &offset) in depth.iter().enumerate() {
+        let source = &elements[(rows[0] + offset) as usize..][..strips * TILE_ROWS];
+        for (strip, line) in source.as_chunks().0.iter().enumerate() {
+            lines[strip * depth.len() + step] = *line;
+        }
+    }
+    strips
+}

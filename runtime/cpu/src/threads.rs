@@ -1,0 +1,153 @@
+//! A thread pool that hands out borrowed work without allocating.
+
+use crate::error::{Result, invalid};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// Long enough to wait out a slower thread. Waking takes a virtual machine as long as a small kernel.
+const SPIN: Duration = Duration::from_millis(1);
+
+/// The floats of scratch memory that each thread has.
+pub const SCRATCH_LEN: usize = 80 << 10;
+
+/// A thread's own working memory, aligned to a cache line.
+#[repr(align(64))]
+pub struct Scratch(pub [f32; SCRATCH_LEN]);
+
+impl Scratch {
+    fn new() -> Box<Self> {
+        Box::new(Self([0.0; SCRATCH_LEN]))
+    }
+}
+
+type Job<'a> = &'a (dyn Fn(&mut Scratch) + Sync);
+
+#[derive(Default)]
+struct Shared {
+    /// The job on offer, or null.
+    job: AtomicPtr<Job<'static>>,
+    /// Grows with each job, and once more to stop.
+    round: AtomicUsize,
+    /// Workers that may be holding `job`.
+    busy: AtomicUsize,
+    stopping: AtomicBool,
+    panicked: AtomicBool,
+}
+
+/// The calling thread and `threads - 1` workers.
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    /// The caller's scratch. Its lock also admits one job at a time.
+    scratch: Mutex<Box<Scratch>>,
+}
+
+/// Locks a mutex whose data stays usable after a panic.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pool {
+    pub fn new(threads: usize) -> Result<Self> {
+        let mut pool = Self {
+            shared: Arc::default(),
+            workers: Vec::new(),
+            scratch: Mutex::new(Scratch::new()),
+        };
+        for _ in 1..threads {
+            let (shared, mut scratch) = (Arc::clone(&pool.shared), Scratch::new());
+            let worker = thread::Builder::new()
+                .name("kernels".into())
+                .spawn(move || serve(&shared, &mut scratch))
+                .map_err(|error| invalid!("cannot start {threads} threads: {error}"))?;
+            pool.workers.push(worker);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `work` on every item, on whichever thread is free. `work` must not use this pool.
+    pub fn for_each<I>(&self, items: I, work: impl Fn(I::Item, &mut Scratch) + Sync)
+    where
+        I: Iterator + Send,
+    {
+        let alone = self.workers.is_empty() || items.size_hint().1.is_some_and(|most| most <= 1);
+        let items = Mutex::new(items);
+        let next = || lock(&items).next();
+        self.run(alone, &|scratch| {
+            while let Some(item) = next() {
+                work(item, scratch);
+            }
+        });
+    }
+
+    /// Runs `job` here, and on each worker that arrives before it returns.
+    fn run(&self, alone: bool, job: Job) {
+        let mut scratch = lock(&self.scratch);
+        if alone {
+            return job(&mut scratch);
+        }
+        let shared = &*self.shared;
+        shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
+        self.wake();
+        let outcome = catch_unwind(AssertUnwindSafe(|| job(&mut scratch)));
+        shared.job.store(std::ptr::null_mut(), SeqCst);
+        while shared.busy.load(SeqCst) > 0 {
+            thread::yield_now();
+        }
+        let failed = shared.panicked.swap(false, SeqCst) || outcome.is_err();
+        assert!(!failed, "a kernel panicked");
+    }
+
+    fn wake(&self) {
+        self.shared.round.fetch_add(1, SeqCst);
+        self.workers
+            .iter()
+            .for_each(|worker| worker.thread().unpark());
+    }
+}
+
+fn serve(shared: &Shared, scratch: &mut Scratch) {
+    let mut served = 0;
+    loop {
+        let idle_since = Instant::now();
+        while shared.round.load(SeqCst) == served {
+            // Yielding, not spinning, gives way when threads outnumber cores.
+            if idle_since.elapsed() < SPIN {
+                thread::yield_now()
+            } else {
+                thread::park()
+            }
+        }
+        served = shared.round.load(SeqCst);
+        if shared.stopping.load(SeqCst) {
+            return;
+        }
+        shared.busy.fetch_add(1, SeqCst);
+        // SAFETY: `run` clears the pointer and then waits for `busy` to reach zero, so a job that
+        // is seen after `busy` was raised lives until it is lowered.
+        if let Some(job) = unsafe { shared.job.load(SeqCst).as_ref() }
+            && catch_unwind(AssertUnwindSafe(|| job(scratch))).is_err()
+        {
+            shared.panicked.store(true, SeqCst);
+        }
+        shared.busy.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, SeqCst);
+        self.wake();
+        for worker in self.workers.drain(..) {
+            // A worker catches its jobs' panics, so there is nothing to report.
+            let _ = worker.join();
+        }
+    }
+}

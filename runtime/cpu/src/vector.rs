@@ -1,0 +1,180 @@
+//! The few vector operations that the matrix product is written in.
+
+/// A register of `f32` lanes.
+///
+/// # Safety
+///
+/// Every method needs a CPU with the type's instruction set. A pointer must be valid for
+/// [`LANES`](Self::LANES) floats.
+pub(crate) trait Vector: Copy {
+    const LANES: usize;
+
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    /// `self + a * b`, rounded once.
+    unsafe fn add_product(self, a: Self, b: Self) -> Self;
+    /// `self + 0.0`, which changes nothing but a negative zero.
+    unsafe fn plus_zero(self) -> Self;
+    /// A bit for each lane that is not zero, the first lane lowest.
+    unsafe fn nonzero_bits(self) -> u64;
+    /// Runs `work`, which is `#[inline(always)]`, as a function with this instruction set. A hot
+    /// loop that has a function to itself has all the registers too.
+    unsafe fn apart(work: impl FnOnce());
+}
+
+/// The floats of a cache line.
+pub(crate) const LINE_LEN: usize = 16;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Asks for the `len` floats from `start` on.
+#[inline(always)]
+pub(crate) fn prefetch_all(start: *const f32, len: usize) {
+    for line in 0..len / LINE_LEN {
+        prefetch(start.wrapping_add(line * LINE_LEN));
+    }
+}
+
+/// Swaps the rows and the columns of a square.
+#[inline(always)]
+pub(crate) fn transposed(square: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
+    // The compiler would move the elements one by one.
+    #[cfg(target_arch = "x86_64")]
+    {
+        let [mut a, mut b, mut c, mut d] = bytemuck::cast(square);
+        // SAFETY: every x86-64 CPU has these instructions.
+        unsafe { std::arch::x86_64::_MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
+        bytemuck::cast([a, b, c, d])
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::array::from_fn(|column| square.map(|row| row[column]))
+}
+
+/// Implements [`Vector`] with one expression for each method.
+macro_rules! implement_vector {
+    (
+        $(#[$features:meta])? $register:ty, $lanes:literal, |$value:ident| $splat:expr, |$from:ident| $load:expr,
+        |$stored:ident, $to:ident| $store:expr, |$sum:ident, $a:ident, $b:ident| $add_product:expr,
+        |$signed:ident| $plus_zero:expr, |$tested:ident| $nonzero_bits:expr $(,)?
+    ) => {
+        // The trait's contract is all that these one-line bodies need.
+        #[allow(unsafe_op_in_unsafe_fn)]
+        impl Vector for $register {
+            const LANES: usize = $lanes;
+
+            #[inline(always)]
+            unsafe fn splat($value: f32) -> Self {
+                $splat
+            }
+
+            #[inline(always)]
+            unsafe fn load($from: *const f32) -> Self {
+                $load
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, $to: *mut f32) {
+                let $stored = self;
+                $store
+            }
+
+            #[inline(always)]
+            unsafe fn add_product(self, $a: Self, $b: Self) -> Self {
+                let $sum = self;
+                $add_product
+            }
+
+            #[inline(always)]
+            unsafe fn plus_zero(self) -> Self {
+                let $signed = self;
+                $plus_zero
+            }
+
+            #[inline(always)]
+            unsafe fn nonzero_bits(self) -> u64 {
+                let $tested = self;
+                $nonzero_bits
+            }
+
+            #[inline(never)]
+            $(#[$features])?
+            unsafe fn apart(work: impl FnOnce()) {
+                work()
+            }
+        }
+    };
+}
+
+implement_vector!(
+    [f32; 4],
+    4,
+    |value| [value; 4],
+    |from| from.cast::<Self>().read(),
+    |lanes, to| to.cast::<Self>().write(lanes),
+    |sum, a, b| std::array::from_fn(|lane| a[lane].mul_add(b[lane], sum[lane])),
+    |lanes| lanes.map(|lane| lane + 0.0),
+    |lanes| (0..4).fold(0, |bits, lane| bits | u64::from(lanes[lane] != 0.0) << lane),
+);
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use super::Vector;
+    use std::arch::x86_64::*;
+
+    implement_vector!(
+        #[target_feature(enable = "avx2,fma,bmi1")]
+        __m256,
+        8,
+        |value| _mm256_set1_ps(value),
+        |from| _mm256_loadu_ps(from),
+        |lanes, to| _mm256_storeu_ps(to, lanes),
+        |sum, a, b| _mm256_fmadd_ps(a, b, sum),
+        |lanes| _mm256_add_ps(lanes, _mm256_setzero_ps()),
+        |lanes| _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NEQ_UQ>(lanes, _mm256_setzero_ps())) as u64,
+    );
+
+    implement_vector!(
+        #[target_feature(enable = "avx512f,avx2,fma,bmi1")]
+        __m512,
+        16,
+        |value| _mm512_set1_ps(value),
+        |from| _mm512_loadu_ps(from),
+        |lanes, to| _mm512_storeu_ps(to, lanes),
+        |sum, a, b| _mm512_fmadd_ps(a, b, sum),
+        |lanes| _mm512_add_ps(lanes, _mm512_setzero_ps()),
+        |lanes| _mm512_cmp_ps_mask::<_CMP_NEQ_UQ>(lanes, _mm512_setzero_ps()).into(),
+    );
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arm {
+    use super::Vector;
+    use std::arch::aarch64::*;
+
+    implement_vector!(
+        float32x4_t,
+        4,
+        |value| vdupq_n_f32(value),
+        |from| vld1q_f32(from),
+        |lanes, to| vst1q_f32(to, lanes),
+        |sum, a, b| vfmaq_f32(sum, a, b),
+        |lanes| vaddq_f32(lanes, vdupq_n_f32(0.0)),
+        |lanes| vaddvq_u32(vbicq_u32(
+            vld1q_u32([1, 2, 4, 8].as_ptr()),
+            vceqzq_f32(lanes)
+        ))
+        .into(),
+    );
+}
