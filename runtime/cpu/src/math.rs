@@ -178,7 +178,7 @@ pub fn erf(x: f32) -> f32 {
 
 /// The share of the standard normal distribution that lies below `x`, within 2e-7.
 #[inline(always)]
-pub fn normal_share(x: f32) -> f32 {
+pub fn normal_cdf(x: f32) -> f32 {
     // Minimax fits: of the tail's binary logarithm from 0 to 6, and of 2^r from -½ to ½.
     const LOG_TAIL: [f32; 8] = [
         6.492_285_6e-6,
@@ -209,7 +209,7 @@ pub fn normal_share(x: f32) -> f32 {
 /// The Gaussian error linear unit.
 #[inline(always)]
 pub fn gelu(x: f32) -> f32 {
-    x * normal_share(x)
+    x * normal_cdf(x)
 }
 
 /// `base` to the power `exponent`: within 1 ULP for a whole exponent up to 2^24, and otherwise
@@ -333,10 +333,10 @@ mod tests {
     fn the_normal_distribution_keeps_its_error_bound() {
         for x in sweep().filter(|x| !x.is_nan()) {
             let want = 0.5 + 0.5 * exact_erf(f64::from(x) / 2f64.sqrt());
-            assert!((f64::from(normal_share(x)) - want).abs() <= 2e-7, "{x:e}");
+            assert!((f64::from(normal_cdf(x)) - want).abs() <= 2e-7, "{x:e}");
         }
-        assert!(normal_share(f32::NAN).is_nan());
-        assert_eq!([f32::MIN, 0.0, f32::MAX].map(normal_share), [0.0, 0.5, 1.0]);
+        assert!(normal_cdf(f32::NAN).is_nan());
+        assert_eq!([f32::MIN, 0.0, f32::MAX].map(normal_cdf), [0.0, 0.5, 1.0]);
     }
 
     #[test]

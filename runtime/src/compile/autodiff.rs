@@ -46,22 +46,22 @@ pub(crate) fn differentiate(
             outputs: &step.outputs,
             gradients: &gradients,
         };
-        let shares = step
+        let contributions = step
             .kernel
             .gradients(program, &flow)
             .map_err(|error| (step.node, error))?;
-        for (&input, share) in step.inputs.iter().zip(shares) {
-            let Some(share) = share.filter(|_| on_path.contains(&input)) else {
+        for (&input, contribution) in step.inputs.iter().zip(contributions) {
+            let Some(contribution) = contribution.filter(|_| on_path.contains(&input)) else {
                 continue;
             };
             assert_eq!(
-                program.shape(share),
+                program.shape(contribution),
                 program.shape(input),
                 "a gradient has its input's shape"
             );
-            let total = found
-                .get(&input)
-                .map_or(share, |&earlier| program.zip(Add, earlier, share));
+            let total = found.get(&input).map_or(contribution, |&earlier| {
+                program.zip(Add, earlier, contribution)
+            });
             found.insert(input, total);
         }
     }

@@ -1,7 +1,7 @@
 //! Which stage each op runs on, and the memory that this puts there.
 
 use super::lowering::{Change, Lowering, Objective};
-use super::split::{shares, split};
+use super::split::{proportions, split};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
 use crate::optimizer::Optimizer;
@@ -189,7 +189,7 @@ fn assign(graph: &Graph, costs: &[Cost], options: &SessionOptions) -> Result<Vec
     let stages = options.ipus_per_replica;
     if graph.nodes.iter().all(|node| node.ipu.is_none()) {
         let totals: Vec<usize> = costs.iter().map(|cost| cost.total()).collect();
-        return split(&totals, &shares(&options.split_ratios, stages)?);
+        return split(&totals, &proportions(&options.split_ratios, stages)?);
     }
     ensure!(
         options.split_ratios.is_empty(),

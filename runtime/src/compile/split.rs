@@ -5,8 +5,8 @@ use crate::error::{Result, ensure};
 /// Loads this close are a tie, so that the rounding of a ratio decides nothing.
 const TIE: f64 = 1e-12;
 
-/// Each stage's share, with equal shares for no `ratios`.
-pub(super) fn shares(ratios: &[f64], stages: usize) -> Result<Vec<f64>> {
+/// Each stage's proportion, with equal proportions for no `ratios`.
+pub(super) fn proportions(ratios: &[f64], stages: usize) -> Result<Vec<f64>> {
     if ratios.is_empty() {
         return Ok(vec![1.0; stages]);
     }
@@ -27,10 +27,10 @@ pub(super) fn shares(ratios: &[f64], stages: usize) -> Result<Vec<f64>> {
     Ok(ratios.to_vec())
 }
 
-/// The stage of each op, such that every stage has a cost and the largest, relative to its share,
+/// The stage of each op, such that every stage has a cost and the largest, relative to its proportion,
 /// is as small as can be. Of equal splits it gives the one whose cuts come earliest.
-pub(super) fn split(costs: &[usize], shares: &[f64]) -> Result<Vec<usize>> {
-    let stages = shares.len();
+pub(super) fn split(costs: &[usize], proportions: &[f64]) -> Result<Vec<usize>> {
+    let stages = proportions.len();
     // The earliest cut is always right after an op with a cost, so only those matter.
     let costly: Vec<usize> = (0..costs.len()).filter(|&op| costs[op] > 0).collect();
     let count = costly.len();
@@ -48,7 +48,7 @@ pub(super) fn split(costs: &[usize], shares: &[f64]) -> Result<Vec<usize>> {
     let mut best = vec![vec![f64::INFINITY; count + 1]; stages + 1];
     best[stages][count] = 0.0;
     let peak = |best: &[Vec<f64>], stage: usize, from: usize, to: usize| {
-        ((before[to] - before[from]) as f64 / shares[stage]).max(best[stage + 1][to])
+        ((before[to] - before[from]) as f64 / proportions[stage]).max(best[stage + 1][to])
     };
     for stage in (0..stages).rev() {
         for from in 0..count {
@@ -119,13 +119,13 @@ mod tests {
                 .into_iter()
                 .filter(|it| peak(it).is_some())
                 .min_by_key(peak);
-            let shares: Vec<f64> = parts
+            let proportions: Vec<f64> = parts
                 .iter()
                 .map(|&part| part as f64 / parts.iter().sum::<usize>() as f64)
                 .collect();
             feasible += usize::from(expected.is_some());
             assert_eq!(
-                split(&costs, &shares).ok(),
+                split(&costs, &proportions).ok(),
                 expected,
                 "{costs:?} in {parts:?}"
             );

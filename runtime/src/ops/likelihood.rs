@@ -5,7 +5,7 @@ use super::softmax::softmax;
 use super::{Call, Operator};
 use crate::error::{Result, ensure};
 use crate::kernels::activation::Neg;
-use crate::kernels::arithmetic::Share;
+use crate::kernels::arithmetic::WeightedMean;
 use crate::kernels::elementwise::Mul;
 use crate::kernels::gather::take;
 use crate::kernels::loss::{Labels, sum_of_real_rows};
@@ -79,7 +79,7 @@ fn likelihood_loss(program: &mut Program, call: &Call, logarithms: &Value) -> Re
         "sum" => sum_of_real_rows(program, losses),
         _ => {
             let [total, weight] = [losses, weights].map(|each| sum_of_real_rows(program, each));
-            program.zip(Share, total, weight)
+            program.zip(WeightedMean, total, weight)
         }
     };
     Ok(program.value(result, logarithms.dtype))

@@ -1,6 +1,6 @@
 //! Makes sure, before the first step, that every instance prepared the same thing.
 
-use super::peers::{Board, Peers};
+use super::peers::{Peers, ReplicaTable};
 use crate::compile::Objective;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Role, TensorInfo};
@@ -60,15 +60,15 @@ pub(super) fn check(
     ];
     let digests = parts.map(|(_, digest)| digest);
     let own: &[f32] = bytemuck::cast_slice(&digests);
-    let mut board = Board::new(peers.total, own.len());
+    let mut table = ReplicaTable::new(peers.total, own.len());
     peers
         .local
         .clone()
-        .for_each(|replica| board.entry_mut(replica).copy_from_slice(own));
-    peers.share(&mut board)?;
+        .for_each(|replica| table.entry_mut(replica).copy_from_slice(own));
+    peers.gather_table(&mut table)?;
     for (part, (name, _)) in parts.iter().enumerate() {
         let bits =
-            |replica| bytemuck::cast_slice::<f32, u32>(&board.entry(replica)[2 * part..][..2]);
+            |replica| bytemuck::cast_slice::<f32, u32>(&table.entry(replica)[2 * part..][..2]);
         for replica in 1..peers.total {
             ensure!(
                 bits(replica) == bits(0),

@@ -84,20 +84,20 @@ impl Peers {
         Ok(())
     }
 
-    /// Fills in the other instances' entries of `board`.
-    pub(super) fn share(&mut self, board: &mut Board) -> Result<()> {
-        let whole = 0..board.values.len();
-        self.all_gather(ReplicaSet::all(self.total), &mut board.values, &[whole])
+    /// Fills in the other instances' entries of `table`.
+    pub(super) fn gather_table(&mut self, table: &mut ReplicaTable) -> Result<()> {
+        let whole = 0..table.values.len();
+        self.all_gather(ReplicaSet::all(self.total), &mut table.values, &[whole])
     }
 }
 
-/// An entry of equal length for each replica of the job, to be shared by [`Peers::share`].
-pub(super) struct Board {
+/// An entry of equal length for each replica of the job, to be shared by [`Peers::gather_table`].
+pub(super) struct ReplicaTable {
     values: Vec<f32>,
     replicas: usize,
 }
 
-impl Board {
+impl ReplicaTable {
     pub(super) fn new(replicas: usize, entry_len: usize) -> Self {
         Self {
             values: vec![0.0; replicas * entry_len],

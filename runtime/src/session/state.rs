@@ -3,7 +3,7 @@
 //! Checkpoints store these names, so they never change.
 
 use super::engine::Engine;
-use super::peers::Board;
+use super::peers::ReplicaTable;
 use super::update::rule_of;
 use super::variables::Variable;
 use super::{NamedTensors, TrainingSession};
@@ -74,20 +74,20 @@ impl TrainingSession {
                 variable.range.len(),
             );
             for (array, name) in state_names(variable).enumerate() {
-                let mut board = Board::new(peers.total, len.div_ceil(grouping.set(0).size));
-                for share in updater
-                    .shares
+                let mut table = ReplicaTable::new(peers.total, len.div_ceil(grouping.set(0).size));
+                for owned in updater
+                    .owned_slices
                     .iter()
-                    .filter(|share| share.variable == index)
+                    .filter(|owned| owned.variable == index)
                 {
-                    board.entry_mut(share.replica)[..share.slice.len()]
-                        .copy_from_slice(&share.state[array]);
+                    table.entry_mut(owned.replica)[..owned.range.len()]
+                        .copy_from_slice(&owned.state[array]);
                 }
-                peers.share(&mut board)?;
+                peers.gather_table(&mut table)?;
                 let copies = (0..grouping.count()).map(|group| {
                     let set = grouping.set(group);
                     let slices = (0..set.size).map(|slice| {
-                        &board.entry(set.owner_of(slice))[..set.slice(slice, len).len()]
+                        &table.entry(set.owner_of(slice))[..set.slice(slice, len).len()]
                     });
                     slices.collect::<Vec<_>>().concat()
                 });
@@ -147,11 +147,11 @@ impl TrainingSession {
         for (variable, arrays) in variables.list.iter().zip(&checked) {
             variables.write(variable, &arrays[0], &mut engine.memory);
         }
-        for share in &mut updater.shares {
-            for (own, elements) in share.state.iter_mut().zip(&checked[share.variable][1..]) {
+        for owned in &mut updater.owned_slices {
+            for (own, elements) in owned.state.iter_mut().zip(&checked[owned.variable][1..]) {
                 own.copy_from_slice(
-                    &variables.list[share.variable].stored(elements, share.group)
-                        [share.slice.clone()],
+                    &variables.list[owned.variable].stored(elements, owned.group)
+                        [owned.range.clone()],
                 );
             }
         }

@@ -4,8 +4,8 @@
 //! state for that slice alone. Slices belong to replicas, so the layout changes no bit.
 
 use super::exchange::{gather_weights, sum_gradients};
-use super::peers::{Board, Peers};
-use super::share::Share;
+use super::owned_slice::OwnedSlice;
+use super::peers::{Peers, ReplicaTable};
 use super::variables::{Variable, Variables};
 use crate::compile::Change;
 use crate::cpu::threads::Pool;
@@ -52,13 +52,13 @@ impl Batch<'_> {
 pub(super) struct Updater {
     pub(super) optimizer: Optimizer,
     pub(super) learning_rate: f32,
-    pub(super) shares: Vec<Share>,
+    pub(super) owned_slices: Vec<OwnedSlice>,
     /// The updates made; a skipped step is none.
     pub(super) updates: u64,
     pub(super) loss_scale: f32,
     pub(super) steps_since_overflow: u64,
     /// Two sums of squares for each variable, from each replica's slice.
-    norms: Board,
+    norms: ReplicaTable,
 }
 
 impl Updater {
@@ -67,10 +67,10 @@ impl Updater {
             learning_rate: optimizer.learning_rate(),
             loss_scale: optimizer.loss_scaling.initial(),
             optimizer,
-            shares: Share::of_local_replicas(variables),
+            owned_slices: OwnedSlice::of_local_replicas(variables),
             updates: 0,
             steps_since_overflow: 0,
-            norms: Board::new(replicas, 2 * variables.list.len()),
+            norms: ReplicaTable::new(replicas, 2 * variables.list.len()),
         }
     }
 
@@ -93,13 +93,13 @@ impl Updater {
     /// Sets each share's scale, and returns whether a scaled loss overflowed anywhere.
     fn scale_gradients(&mut self, batch: &mut Batch) -> Result<bool> {
         let mut known = None;
-        for share in &mut self.shares {
+        for owned in &mut self.owned_slices {
             let weight = known
-                .filter(|&(set, _)| set == share.set)
-                .map_or_else(|| batch.weight(share.set), |(_, weight)| weight);
-            known = Some((share.set, weight));
+                .filter(|&(set, _)| set == owned.set)
+                .map_or_else(|| batch.weight(owned.set), |(_, weight)| weight);
+            known = Some((owned.set, weight));
             let is_mean = batch.options.reduction == GradientReduction::Mean && weight > 0.0;
-            (share.weight, share.scale) = (
+            (owned.weight, owned.scale) = (
                 weight,
                 1.0 / (self.loss_scale * if is_mean { weight } else { 1.0 }),
             );
@@ -109,17 +109,17 @@ impl Updater {
             return Ok(false);
         }
         let variables = batch.variables;
-        for share in self
-            .shares
+        for owned in self
+            .owned_slices
             .iter_mut()
-            .filter(|share| rule_of(&variables.list[share.variable]).is_some())
+            .filter(|owned| rule_of(&variables.list[owned.variable]).is_some())
         {
-            let gradients = share.piece(variables, batch.memory).gradients;
+            let gradients = owned.piece(variables, batch.memory).gradients;
             let squares = squared_norm(batch.options.isa, gradients);
-            self.norms.entry_mut(share.replica)[2 * share.variable] =
-                squares * share.scale * share.scale;
+            self.norms.entry_mut(owned.replica)[2 * owned.variable] =
+                squares * owned.scale * owned.scale;
         }
-        batch.peers.share(&mut self.norms)?;
+        batch.peers.gather_table(&mut self.norms)?;
         let mut squares = 0.0;
         for (index, variable) in variables.list.iter().enumerate() {
             let grouping = variables.buckets[variable.bucket].grouping;
@@ -129,9 +129,9 @@ impl Updater {
         }
         if let Some(max_norm) = self.optimizer.clip_norm {
             let shrink = (f64::from(max_norm) / (squares.sqrt() + 1e-6)).clamp(0.0, 1.0) as f32;
-            self.shares
+            self.owned_slices
                 .iter_mut()
-                .for_each(|share| share.scale *= shrink);
+                .for_each(|owned| owned.scale *= shrink);
         }
         Ok(is_scaled && !squares.is_finite())
     }
@@ -148,35 +148,35 @@ impl Updater {
         };
         // LAMB needs the norm of a whole direction before it takes any of it.
         let mut needs_norms = false;
-        for share in &mut self.shares {
+        for owned in &mut self.owned_slices {
             let Some(rule) =
-                rule_of(&variables.list[share.variable]).filter(|rule| rule.norm_cap().is_some())
+                rule_of(&variables.list[owned.variable]).filter(|rule| rule.norm_cap().is_some())
             else {
                 continue;
             };
-            update(rule, share.scale).find_direction(share.piece(variables, batch.memory));
+            update(rule, owned.scale).find_direction(owned.piece(variables, batch.memory));
             let Piece {
                 weights, gradients, ..
-            } = share.piece(variables, batch.memory);
+            } = owned.piece(variables, batch.memory);
             let squares = [squared_norm(isa, weights), squared_norm(isa, gradients)];
-            self.norms.entry_mut(share.replica)[2 * share.variable..][..2]
+            self.norms.entry_mut(owned.replica)[2 * owned.variable..][..2]
                 .copy_from_slice(&squares);
             needs_norms = true;
         }
         if needs_norms {
-            batch.peers.share(&mut self.norms)?;
+            batch.peers.gather_table(&mut self.norms)?;
         }
 
-        for share in &mut self.shares {
-            let variable = &variables.list[share.variable];
+        for owned in &mut self.owned_slices {
+            let variable = &variables.list[owned.variable];
             let Some(rule) = rule_of(variable) else {
                 // A batch with no real rows has no mean to move towards.
                 if let Some(Change::Averaged(momentum)) = variable.change
-                    && share.weight > 0.0
+                    && owned.weight > 0.0
                 {
-                    let (weight, is_half) = (share.weight, variable.dtype == DType::F16);
+                    let (weight, is_half) = (owned.weight, variable.dtype == DType::F16);
                     move_average(
-                        share.piece(variables, batch.memory),
+                        owned.piece(variables, batch.memory),
                         momentum,
                         weight,
                         is_half,
@@ -191,7 +191,7 @@ impl Updater {
             );
             if let Some(cap) = rule.norm_cap() {
                 let [weights, direction] = [0, 1].map(|column| {
-                    total(&self.norms, share.set, 2 * share.variable + column).sqrt() as f32
+                    total(&self.norms, owned.set, 2 * owned.variable + column).sqrt() as f32
                 });
                 rate *= if weights == 0.0 || direction == 0.0 || cap == 0.0 {
                     1.0
@@ -205,16 +205,16 @@ impl Updater {
                         batch.options.seed,
                         ROUNDING,
                         batch.step,
-                        share.group as u64,
-                        share.variable as u64,
+                        owned.group as u64,
+                        owned.variable as u64,
                     ];
                     Rounding::Stochastic(Stream::new(&coordinates))
                 }
                 DType::F16 => Rounding::Nearest,
                 _ => Rounding::None,
             };
-            let update = update(rule, share.scale);
-            let piece = share.piece(variables, batch.memory);
+            let update = update(rule, owned.scale);
+            let piece = owned.piece(variables, batch.memory);
             match rule.norm_cap() {
                 Some(_) => update.descend(piece, rate, rounding),
                 None => update.apply(piece, rate, rounding),
@@ -264,7 +264,7 @@ fn scheduled(own: f32, initial: f32, current: f32) -> f32 {
 }
 
 /// The sum of one column of `norms` over the slices of `set`, in slice order.
-fn total(norms: &Board, set: ReplicaSet, column: usize) -> f64 {
+fn total(norms: &ReplicaTable, set: ReplicaSet, column: usize) -> f64 {
     (0..set.size)
         .map(|slice| f64::from(norms.entry(set.owner_of(slice))[column]))
         .sum()

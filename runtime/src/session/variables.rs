@@ -1,6 +1,6 @@
 //! Where variables and their gradients lie, and how they travel to and from the host.
 
-use super::peers::{Board, Peers};
+use super::peers::{Peers, ReplicaTable};
 use crate::compile::{Change, Lowering};
 use crate::cpu::walk::{inverse, reorder};
 use crate::error::{Result, ensure};
@@ -183,21 +183,21 @@ impl Variables {
         if grouping.count() == 1 && per_group {
             return Ok(variable.to_tensor(variable.dtype, &[own(0)]));
         }
-        let mut board = Board::new(peers.total, variable.range.len());
+        let mut table = ReplicaTable::new(peers.total, variable.range.len());
         for (row, group) in bucket.groups.iter().enumerate() {
             group
                 .members
                 .iter()
-                .for_each(|&replica| board.entry_mut(replica).copy_from_slice(own(row)));
+                .for_each(|&replica| table.entry_mut(replica).copy_from_slice(own(row)));
         }
-        peers.share(&mut board)?;
+        peers.gather_table(&mut table)?;
         if !per_group {
             let copies: Vec<_> = (0..peers.total)
-                .map(|replica| board.entry(replica))
+                .map(|replica| table.entry(replica))
                 .collect();
             return Ok(variable.to_tensor(variable.dtype, &copies));
         }
-        let bits = |replica| bytemuck::cast_slice::<f32, u32>(board.entry(replica));
+        let bits = |replica| bytemuck::cast_slice::<f32, u32>(table.entry(replica));
         for replica in 0..peers.total {
             let first = grouping.set(grouping.group_of(replica)).first;
             ensure!(
@@ -207,7 +207,7 @@ impl Variables {
             );
         }
         let copies: Vec<_> = (0..grouping.count())
-            .map(|group| board.entry(grouping.set(group).first))
+            .map(|group| table.entry(grouping.set(group).first))
             .collect();
         Ok(variable.to_tensor(variable.dtype, &copies))
     }

@@ -5,7 +5,7 @@ mod finish;
 mod layout;
 mod left;
 mod pack;
-mod shares;
+mod partition;
 mod sparse;
 mod sweep;
 mod task;
@@ -17,7 +17,7 @@ pub use pack::{Pack, are_finite};
 
 use crate::isa::Isa;
 use crate::threads::Pool;
-use shares::{LEAST_SHARED_WORK, Shares};
+use partition::{LEAST_PARALLEL_WORK, Partition};
 use std::ops::Range;
 use task::{Target, Task, panel_width};
 
@@ -69,7 +69,7 @@ impl Product {
         if !fixed && self.parts.len() < 2 {
             return None;
         }
-        let (pack, packed) = Pack::shared_by(&self.parts, panel_width(isa))?;
+        let (pack, packed) = Pack::serving(&self.parts, panel_width(isa))?;
         (self.packed_lines, self.runs) = (Some(packed.lines), packed.runs);
         Some(pack)
     }
@@ -91,10 +91,12 @@ impl Product {
         let (target, width) = (Target(output.as_mut_ptr()), panel_width(isa));
         let tasks = self.parts.iter().zip(&self.runs).flat_map(|(part, runs)| {
             let is_sparse = sparse::pays(part, left);
-            let shares = Shares::new(part, pool.threads(), width, is_sparse);
-            (0..part.c.batches.len() * shares.count).map(move |task| {
-                let (batch, [rows, columns]) =
-                    (task / shares.count, shares.get(task % shares.count));
+            let partition = Partition::new(part, pool.threads(), width, is_sparse);
+            (0..part.c.batches.len() * partition.count).map(move |task| {
+                let (batch, [rows, columns]) = (
+                    task / partition.count,
+                    partition.get(task % partition.count),
+                );
                 let right_start = match self.packed_lines {
                     Some(lines) => batch * lines * part.b.columns.len().next_multiple_of(width),
                     None => part.b.batches[batch] as usize,
@@ -120,7 +122,7 @@ impl Product {
         // SAFETY: `new` and the assertion above checked the parts. Their outputs are disjoint, and
         // so are the shares of each.
         let run = |task: Task, scratch: &mut _| unsafe { task.run(isa, scratch) };
-        if self.parts.iter().map(Part::multiply_adds).sum::<usize>() >= LEAST_SHARED_WORK {
+        if self.parts.iter().map(Part::multiply_adds).sum::<usize>() >= LEAST_PARALLEL_WORK {
             pool.for_each(tasks, run);
         } else {
             pool.for_each(std::iter::once(tasks), |tasks, scratch| {

@@ -138,7 +138,7 @@ pub(super) struct Packed {
 
 impl Pack {
     /// A packing that serves every part, if their rows come in runs long enough to be worth it.
-    pub(super) fn shared_by(parts: &[Part], width: usize) -> Option<(Self, Packed)> {
+    pub(super) fn serving(parts: &[Part], width: usize) -> Option<(Self, Packed)> {
         const SHORTEST_MEAN_RUN: usize = 32;
         let first = &parts.first()?.b;
         let alike =

@@ -35,8 +35,8 @@ pair! { ParametricRelu, |x, slope| if x > 0.0 { x } else { x * slope }, |program
 
 pair! {
     // A micro-batch that is all padding must not bring a NaN into the gradients.
-    Share, |total, weight| if weight == 0.0 { 0.0 } else { total / weight }, |program, flow| {
-        let of_total = program.zip(Share, flow.gradient(), flow.inputs[1]);
+    WeightedMean, |total, weight| if weight == 0.0 { 0.0 } else { total / weight }, |program, flow| {
+        let of_total = program.zip(WeightedMean, flow.gradient(), flow.inputs[1]);
         let scaled = program.zip(Mul, of_total, flow.outputs[0]);
         [of_total, program.map(Neg, scaled)]
     }
@@ -54,8 +54,8 @@ fn gradient_if_above(
     upper: usize,
     lower: usize,
 ) -> BufferId {
-    let share = program.zip(Above, flow.inputs[upper], flow.inputs[lower]);
-    program.zip(Mul, flow.gradient(), share)
+    let factor = program.zip(Above, flow.inputs[upper], flow.inputs[lower]);
+    program.zip(Mul, flow.gradient(), factor)
 }
 
 fn remainder_gradients(program: &mut Program, flow: &Backward) -> [BufferId; 2] {

@@ -161,14 +161,14 @@ impl Kernel for MomentsGradient {
         let real_len = self.0.measured_len(context, pixels.len()) / channels * channels;
         let (real, padding) = outputs.take::<f32>().split_at_mut(real_len);
         padding.fill(0.0);
-        let share = 1.0 / (real_len / channels) as f32;
+        let per_row = 1.0 / (real_len / channels) as f32;
         context.split(real, channels, |start, chunk| {
             vectorized!(context.isa, {
                 let rows = chunk.chunks_exact_mut(channels);
                 for (gradient, x) in rows.zip(pixels[start..].chunks_exact(channels)) {
                     for at in 0..channels {
                         let distance = 2.0 * (x[at] - mean[at]);
-                        gradient[at] = distance.mul_add(of_variance[at], of_mean[at]) * share;
+                        gradient[at] = distance.mul_add(of_variance[at], of_mean[at]) * per_row;
                     }
                 }
             });

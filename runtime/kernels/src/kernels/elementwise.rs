@@ -77,7 +77,7 @@ function! {
     Gelu,
     |x| math::gelu(x),
     Input |gradient, x| {
-        gradient * (math::normal_share(x) + x * math::NORMAL_PEAK * math::exp(-0.5 * x * x))
+        gradient * (math::normal_cdf(x) + x * math::NORMAL_PEAK * math::exp(-0.5 * x * x))
     }
 }
 function! {

@@ -27,12 +27,12 @@ impl Kernel for Join {
 
     fn gradients(&self, program: &mut Program, flow: &Backward) -> Gradients {
         let mut start = 0;
-        let shares = flow.inputs.iter().map(|&input| {
+        let parts = flow.inputs.iter().map(|&input| {
             let len = program.shape(input)[self.axis];
             start += len;
             Some(program.narrow(flow.gradient(), self.axis, start - len..start))
         });
-        Ok(shares.collect())
+        Ok(parts.collect())
     }
 }
 

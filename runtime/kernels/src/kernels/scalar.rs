@@ -63,14 +63,14 @@ impl Kernel for Select {
 
     fn gradients(&self, program: &mut Program, flow: &Backward) -> Gradients {
         let (mask, gradient, zero) = (flow.inputs[0], flow.gradient(), program.scalar(0.0));
-        let mut share = |yes, no, input: usize| {
+        let mut gradient_of = |yes, no, input: usize| {
             let full = program.select(mask, yes, no);
             Some(program.sum_to(full, &program.shape(flow.inputs[input])))
         };
         Ok(vec![
             None,
-            share(gradient, zero, 1),
-            share(zero, gradient, 2),
+            gradient_of(gradient, zero, 1),
+            gradient_of(zero, gradient, 2),
         ])
     }
 }

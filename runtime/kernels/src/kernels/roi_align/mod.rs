@@ -134,7 +134,7 @@ impl Kernel for RoiAlignGradient {
                 vectorized!(context.isa, {
                     for (index, gradient) in gradients.chunks(channels).enumerate() {
                         let bin = self.0.bin(boxes, images, index);
-                        let share = 1.0 / bin.samples().max(1) as f32;
+                        let per_sample = 1.0 / bin.samples().max(1) as f32;
                         if by_maximum {
                             scratch.0[..channels].copy_from_slice(gradient);
                         }
@@ -157,7 +157,7 @@ impl Kernel for RoiAlignGradient {
                                         &mut scratch.0[..channels],
                                     );
                                 } else {
-                                    add_scaled(totals, weight * share, gradient);
+                                    add_scaled(totals, weight * per_sample, gradient);
                                 }
                             },
                         );

@@ -8,12 +8,12 @@ use crate::program::{ALIGNMENT, Memory};
 use std::ops::{Deref, DerefMut, Range};
 
 /// The slice of one variable that one local replica updates.
-pub(super) struct Share {
+pub(super) struct OwnedSlice {
     pub(super) variable: usize,
     pub(super) replica: usize,
     pub(super) group: usize,
     /// Its elements within the variable.
-    pub(super) slice: Range<usize>,
+    pub(super) range: Range<usize>,
     pub(super) state: [Aligned; 2],
     pub(super) set: ReplicaSet,
     weights_at: usize,
@@ -24,10 +24,10 @@ pub(super) struct Share {
     pub(super) scale: f32,
 }
 
-impl Share {
+impl OwnedSlice {
     /// The shares of every variable that changes, with their state zeroed.
     pub(super) fn of_local_replicas(variables: &Variables) -> Vec<Self> {
-        let mut shares = Vec::new();
+        let mut owned_slices = Vec::new();
         for (index, variable) in variables.list.iter().enumerate() {
             let arrays = match variable.change {
                 Some(Change::Trained(rule)) => rule.state_names().len(),
@@ -41,14 +41,14 @@ impl Share {
                         .set
                         .slice(group.set.slice_owned_by(replica), variable.range.len());
                     let start = variable.range.start + slice.start;
-                    shares.push(Self {
+                    owned_slices.push(Self {
                         variable: index,
                         replica,
                         group: group.index,
                         state: [0, 1].map(|array| {
                             Aligned::zeros(if array < arrays { slice.len() } else { 0 })
                         }),
-                        slice,
+                        range: slice,
                         set: group.set,
                         weights_at: weight_row * bucket.weights_len + start,
                         gradients_at: gradient_row * bucket.gradients_len + start,
@@ -58,7 +58,7 @@ impl Share {
                 }
             }
         }
-        shares
+        owned_slices
     }
 
     pub(super) fn piece<'a>(
@@ -68,11 +68,11 @@ impl Share {
     ) -> Piece<'a> {
         let (bucket, len) = (
             &variables.buckets[variables.list[self.variable].bucket],
-            self.slice.len(),
+            self.range.len(),
         );
         let [weights, gradients] = memory.areas_mut([bucket.weights, bucket.gradients]);
         Piece {
-            start: self.slice.start,
+            start: self.range.start,
             weights: &mut weights[self.weights_at..][..len],
             gradients: &mut gradients[self.gradients_at..][..len],
             state: self.state.each_mut().map(DerefMut::deref_mut),

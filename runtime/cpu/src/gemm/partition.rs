@@ -5,7 +5,7 @@ use super::tile::TILE_ROWS;
 use std::ops::Range;
 
 /// Below this many multiply-adds, waking another thread costs more than it saves.
-pub(super) const LEAST_SHARED_WORK: usize = 1 << 18;
+pub(super) const LEAST_PARALLEL_WORK: usize = 1 << 18;
 /// With several shares for each thread, a core that is disturbed holds the others up less.
 const MOST_FOR_EACH_THREAD: usize = 4;
 /// What such a share keeps at least, so that it does not spend its time on loading operands.
@@ -15,7 +15,7 @@ const LEAST_COLUMNS: usize = 64;
 
 /// The shares of one matrix, cut along one side.
 #[derive(Clone, Copy)]
-pub(super) struct Shares {
+pub(super) struct Partition {
     pub(super) count: usize,
     sides: [usize; 2],
     axis: usize,
@@ -25,7 +25,7 @@ pub(super) struct Shares {
     tapers: bool,
 }
 
-impl Shares {
+impl Partition {
     /// A sparse product scans its left operand once for all columns, so it prefers to keep them.
     pub(super) fn new(part: &Part, threads: usize, panel_width: usize, is_sparse: bool) -> Self {
         let sides @ [rows, columns] = [part.c.rows.len(), part.c.columns.len()];
@@ -37,7 +37,7 @@ impl Shares {
             unit: [TILE_ROWS, panel_width][axis],
             tapers: false,
         };
-        if threads == 1 || work < LEAST_SHARED_WORK {
+        if threads == 1 || work < LEAST_PARALLEL_WORK {
             return along(0, 1);
         }
         let most = (work / threads / LEAST_WORK).min(MOST_FOR_EACH_THREAD);
