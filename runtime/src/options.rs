@@ -192,7 +192,7 @@ impl SessionOptions {
         reduction: GradientReduction;
         /// The stages that each replica's graph is split over. Default 1.
         ipus_per_replica: usize;
-        /// Each stage's share of the memory in an automatic split. Default: equal shares.
+        /// Each stage's fraction of the memory in an automatic split. Default: the same for each.
         split_ratios: Vec<f64>;
         /// Refuses a split with a larger stage. Default: no limit.
         max_stage_bytes: Option<usize>;

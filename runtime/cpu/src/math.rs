@@ -77,7 +77,8 @@ pub fn exp(x: f32) -> f32 {
     let whole = shifted - ROUNDER;
     let rest = whole.mul_add(-LN_2_LOW, whole.mul_add(-LN_2_HIGH, x));
     let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    // Two factors reach the denormal and the infinite results that one cannot.
+    // The power of two is applied as two factors, because a single one could not give denormal or
+    // infinite results.
     let half = exponent >> 1;
     exp_slope(rest).mul_add(rest, 1.0)
         * power_of_two(half)
@@ -176,7 +177,7 @@ pub fn erf(x: f32) -> f32 {
     (if size < 1.0 { near } else { far }).copysign(x)
 }
 
-/// The share of the standard normal distribution that lies below `x`, within 2e-7.
+/// The probability that a standard normal value lies below `x`, within 2e-7.
 #[inline(always)]
 pub fn normal_cdf(x: f32) -> f32 {
     // Minimax fits: of the tail's binary logarithm from 0 to 6, and of 2^r from -½ to ½.
@@ -272,7 +273,8 @@ pub fn round_half(x: f32) -> f32 {
 /// It takes an `f64` so that an update far below `f32`'s precision still counts.
 #[inline(always)]
 pub fn round_half_stochastic(x: f64, random: u32) -> f32 {
-    // Truncation keeps a value just under a power of two in its own, finer, binade.
+    // Rounding could lift a value just under a power of two up to it, where `f16` values lie twice
+    // as far apart. Truncating cannot.
     let truncated = f64::from_bits(x.to_bits() & !((1 << 29) - 1)) as f32;
     let spacing = f64::from(half_spacing(truncated));
     let dither = f64::from(random) * (1.0 / 4_294_967_296.0);

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// Long enough to wait out a slower thread. Waking takes a virtual machine as long as a small kernel.
+/// How long an idle worker polls before it sleeps. It is long enough to outlast a slower thread,
+/// because on a virtual machine waking a thread takes as long as a small kernel.
 const SPIN: Duration = Duration::from_millis(1);
 
 /// The floats of scratch memory that each thread has.
@@ -29,7 +30,7 @@ type Job<'a> = &'a (dyn Fn(&mut Scratch) + Sync);
 struct Shared {
     /// The job on offer, or null.
     job: AtomicPtr<Job<'static>>,
-    /// Grows with each job, and once more to stop.
+    /// Counts the jobs, so that a worker notices a new one. It is also raised to stop the workers.
     round: AtomicUsize,
     /// Workers that may be holding `job`.
     busy: AtomicUsize,

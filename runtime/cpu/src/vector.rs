@@ -26,7 +26,7 @@ pub(crate) trait Vector: Copy {
 /// The floats of a cache line.
 pub(crate) const LINE_LEN: usize = 16;
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const f32) {
     #[cfg(target_arch = "x86_64")]
@@ -39,7 +39,7 @@ pub(crate) fn prefetch(address: *const f32) {
     let _ = address;
 }
 
-/// Asks for the `len` floats from `start` on.
+/// Prefetches the `len` floats from `start` on.
 #[inline(always)]
 pub(crate) fn prefetch_all(start: *const f32, len: usize) {
     for line in 0..len / LINE_LEN {

@@ -30,7 +30,7 @@ struct Axis<const N: usize> {
 /// A shape with strides for `N` operands, its axes merged wherever every operand allows.
 #[derive(Clone)]
 pub struct Walk<const N: usize> {
-    /// Innermost first.
+    /// The axes outside the runs, innermost first.
     outer: Vec<Axis<N>>,
     inner: Axis<N>,
 }
@@ -63,7 +63,7 @@ impl<const N: usize> Walk<N> {
         Self { outer: axes, inner }
     }
 
-    /// Each operand's step along a run.
+    /// Each operand's stride within a run, which is one pass along the innermost axis.
     pub fn steps(&self) -> [isize; N] {
         self.inner.strides
     }

@@ -26,7 +26,8 @@ pub(crate) fn differentiate(
             );
         }
     }
-    // A forward permutation would have to be kept until the backward pass.
+    // The backward pass makes its own permutations. Reusing one from the forward pass would keep
+    // its memory taken until then.
     program.permuted.clear();
 
     let mut found = HashMap::from([(loss, seed)]);

@@ -25,7 +25,7 @@ pub(crate) struct Objective<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Change {
     Trained(UpdateRule),
-    /// A running average that keeps this share of its old value.
+    /// A running average that keeps this fraction of its old value.
     Averaged(f32),
 }
 
@@ -34,7 +34,8 @@ pub(crate) struct LoweredVariable {
     pub(crate) home: BufferId,
     /// The home's axis `i` is the variable's axis `order[i]`.
     pub(crate) order: Vec<usize>,
-    /// Its change, and the buffer in which a replica's share of that arrives.
+    /// What a step does to it, and the buffer that receives one replica's gradient or sample for
+    /// that.
     pub(crate) change: Option<(Change, BufferId)>,
 }
 

@@ -60,7 +60,8 @@ pub(crate) fn fuse(program: &mut Program, same_stage: impl Fn(usize, usize) -> b
     let mut steps: Vec<Option<Step>> = Vec::new();
     let mut products: HashMap<BufferId, usize> = HashMap::new();
     for mut step in std::mem::take(&mut program.steps) {
-        // Of two products that meet in a sum, the later one takes it and need not move far.
+        // If both inputs of a sum are products, the sum is merged into the later one, which then
+        // moves past fewer steps.
         let candidates = step.inputs.iter().enumerate().filter_map(|(side, input)| {
             let earlier = *products.get(input).filter(|_| readers[input.0] == 1)?;
             let product = steps[earlier]
@@ -133,7 +134,8 @@ pub(crate) fn pack_operands(program: &mut Program, isa: Isa) {
     }
 }
 
-/// What `walk` reads beside its operand `side`, if `gemm`, which writes that, can read it too.
+/// How the other operand of an elementwise step repeats, where `gemm` writes operand `side`. It is
+/// `None` if `gemm` cannot follow that pattern.
 fn other_operand(walk: &Walk<2>, side: usize, gemm: &Gemm) -> Option<Operand> {
     let pair = |own: usize, other: usize| {
         [0, 1].map(|operand| if operand == side { own } else { other } as isize)

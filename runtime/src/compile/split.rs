@@ -2,7 +2,8 @@
 
 use crate::error::{Result, ensure};
 
-/// Loads this close are a tie, so that the rounding of a ratio decides nothing.
+/// Two loads whose relative difference is below this count as equal, so that the rounding of a
+/// ratio decides nothing.
 const TIE: f64 = 1e-12;
 
 /// Each stage's proportion, with equal proportions for no `ratios`.
@@ -19,7 +20,7 @@ pub(super) fn proportions(ratios: &[f64], stages: usize) -> Result<Vec<f64>> {
         ratios.iter().all(|&ratio| ratio > 0.0 && ratio <= 1.0),
         "each of the split ratios {ratios:?} must be above 0 and at most 1"
     );
-    // Thirds written to three places still pass.
+    // The tolerance lets 0.333 stand for a third.
     ensure!(
         (sum - 1.0).abs() <= 5e-4 * count as f64,
         "the split ratios {ratios:?} must add up to 1, not {sum:.3}"

@@ -129,7 +129,8 @@ impl Model {
             op.inputs.resize(1, String::new());
             op.inputs.push(axes);
         }
-        // It is newer than the opset that is written, and concerns no type that we have.
+        // This attribute is newer than the opset that is written, and applies to no type that the
+        // runtime has.
         op.attributes.0.remove("round_mode");
         if op.op_type == "Split" && op.input(1).is_empty() {
             op.attributes = op.attributes.with("num_outputs", op.outputs.len() as i64);

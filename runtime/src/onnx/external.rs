@@ -7,14 +7,15 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-/// Tensors may share bytes, but a small file must not fill the memory that way.
+/// Several tensors may point to the same bytes. This limit keeps a small file from filling the
+/// memory that way.
 const MOST_READS_OF_A_FILE: u64 = 4;
 
-/// The default has no folder, and refuses every read.
+/// Reads a model's external data. The default value has no folder, and refuses every read.
 #[derive(Default)]
 pub(super) struct ExternalData {
-    /// The folder that the model was named in. If the model is a link, as in the cache of a model
-    /// hub, the folder that it leads to follows.
+    /// The folder that the model was named in. If the model is a symbolic link, as in the cache of
+    /// a model hub, the folder of its target comes second.
     folders: Vec<PathBuf>,
     bytes_read: HashMap<PathBuf, u64>,
 }

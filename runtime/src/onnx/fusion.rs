@@ -35,7 +35,7 @@ impl Model {
 struct Index<'a> {
     producers: HashMap<&'a str, &'a Op>,
     constants: HashMap<&'a str, &'a Tensor>,
-    /// The initializers of one axis.
+    /// The initializers that have exactly one axis.
     rows: HashSet<&'a str>,
 }
 
@@ -119,7 +119,7 @@ impl<'a> Index<'a> {
         })
     }
 
-    /// What `name` is the mean of, along the last axis.
+    /// If `name` is a mean along the last axis, the tensor that it is the mean of.
     fn averaged(&self, name: &str) -> Option<&'a str> {
         let op = self
             .producers

@@ -9,7 +9,8 @@ use crate::{Attributes, Builder, DType, Graph, Tensor, TensorId, VariableSetting
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-/// Their later outputs are by-products, which exporters often name and never read.
+/// The outputs of these ops after the first are by-products, which exporters often name and never
+/// read.
 const WITH_OPTIONAL_OUTPUTS: [&str; 4] = [
     "BatchNormalization",
     "Dropout",
@@ -19,9 +20,10 @@ const WITH_OPTIONAL_OUTPUTS: [&str; 4] = [
 
 /// A tensor may have this many times the elements of the inputs and weights together.
 const MOST_GROWTH: usize = 1 << 12;
-/// So many elements are allowed however small those are.
+/// A tensor may always have this many elements, however small the inputs and weights are.
 const ALWAYS_ALLOWED: usize = 1 << 22;
-/// All constants that ops make may together have the elements of this many such tensors.
+/// All constants that ops make may together be this many times as large as the limit for one
+/// tensor.
 const MOST_LARGE_CONSTANTS: usize = 4;
 
 impl Model {
@@ -149,7 +151,8 @@ impl Importer {
     fn define(&mut self, name: &str, id: TensorId) -> Result<()> {
         let earlier = self.ids.insert(name.to_owned(), id);
         ensure!(earlier.is_none(), "tensor `{name}` is defined twice");
-        // A constant that an upgrade added may have taken the name; it then gives way.
+        // A constant that an upgrade added may have taken this name. If so, the constant is
+        // renamed.
         if let Some(holder) = self
             .builder
             .graph()

@@ -189,7 +189,8 @@ pub struct Model {
     outputs: Vec<Port>,
     initializers: Vec<Initializer>,
     ops: Vec<Op>,
-    /// A model from a file has this until its parameters are found.
+    /// The exporter's records, which a model from a file keeps until its parameters have been
+    /// found.
     provenance: Option<Arc<parameters::Provenance>>,
 }
 

@@ -16,9 +16,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 const OPSETS: RangeInclusive<i64> = 7..=29;
-/// They mean what they did in the first opset, so a model of these alone may name that one.
+/// These ops have not changed since opset 1, so a model that uses no others may declare that opset.
 const NEVER_CHANGED: [&str; 3] = ["Constant", "Identity", "Not"];
-/// The importer turns them into something else, so the builder does not know them.
+/// The importer rewrites these ops, so they are supported though the builder does not know them.
 const REWRITTEN: [&str; 2] = ["Attention", "Constant"];
 
 /// Protocol Buffers' own limit. Larger models keep their weights in other files.

@@ -92,7 +92,8 @@ impl Original {
                     *part = importer.plain("Expand", &[row, shape])?;
                 }
             }
-            // Likewise a mask, or the embedding of each token's type.
+            // An exporter also repeats a mask, or the embedding of each token's type, for each
+            // sample.
             ("Add" | "And" | "Div" | "Mul" | "Sub" | "Where", operands) => {
                 let rank = self.shape(op.output()).map(<[usize]>::len);
                 let unchanged = operands

@@ -69,7 +69,8 @@ impl Importer {
             ("Gemm", &[Some(a), ..]) if self.shape(a).len() != 2 && self.opset >= 29 => {
                 return Ok(vec![self.gemm_of_any_rank(op, a, inputs)?]);
             }
-            // With `spatial` off, it means the same or has weights of a shape that is refused.
+            // The attribute `spatial` can be dropped. With it off, the op either means the same or
+            // has weights of a shape that is refused later.
             ("BatchNormalization", _) if self.opset < 9 => {
                 attributes.0.remove("spatial");
             }

@@ -20,7 +20,8 @@ impl Model {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let (weights, constants): (Vec<_>, Vec<_>) =
             self.initializers.iter().partition(|own| own.is_weight);
-        // As nodes, they stay constants when the file is read again.
+        // Constants are written as nodes, so that they are not taken for weights when the file is
+        // read again.
         let constants = constants.into_iter().map(|own| {
             let value = Attributes::new().with("value", (*own.value).clone());
             write_op(&Op::new("Constant", &[], &[&own.name], value))

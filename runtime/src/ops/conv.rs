@@ -24,7 +24,8 @@ pub(super) const OPERATORS: &[Operator] = &[Operator::new(
     conv,
 )];
 
-/// With fewer channels, the products of the edges are too thin, and real padding is faster.
+/// With fewer channels than this, the products for the edges of an image are too small to be
+/// efficient, and it is faster to write the padding out.
 const LEAST_CHANNELS_WITHOUT_PADDING: usize = 16;
 
 fn conv(program: &mut Program, call: &Call) -> Lowered {
@@ -78,7 +79,7 @@ fn conv(program: &mut Program, call: &Call) -> Lowered {
     Ok(vec![program.value_in(result, dtype, &channels_last(rank))])
 }
 
-/// Writes the padding out, and takes it off `slides`.
+/// Surrounds the image with real zeros, and changes `slides` to have no padding of their own.
 fn pad(
     program: &mut Program,
     call: &Call,

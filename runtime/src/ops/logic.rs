@@ -40,7 +40,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Where", 3..=3, &[], choose),
 ];
 
-/// A mask from two inputs, or from one that stands on both sides.
+/// Compares two inputs to give a mask. An op with one input passes it as both arguments.
 fn compare(
     program: &mut Program,
     call: &Call,

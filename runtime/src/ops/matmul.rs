@@ -79,7 +79,7 @@ fn matmul(program: &mut Program, call: &Call, a: &Value, b: &Value) -> Result<Va
     let shape = [&batch[..], &[rows, columns]].concat();
     call.checked_len(&shape)?;
 
-    // With one right matrix, the left's batches are simply more rows.
+    // If the right operand is a single matrix, the batches of the left are simply more rows.
     let batch_axes = if b_batch.is_empty() { 0 } else { batch.len() };
     let (left, a_layout) = operand(program, call, &left, &batch, batch_axes)?;
     let right = match program.buffer(right.buffer).source {

@@ -47,7 +47,8 @@ fn max_pool(program: &mut Program, call: &Call) -> Lowered {
             .then(|| x.shape[2..].to_vec()),
     };
 
-    // A ReLU gives the same values and gradients after the pool, on far fewer elements.
+    // A ReLU before the pool is moved after it. That gives the same values and gradients, and works
+    // on far fewer elements.
     let relu = program
         .producer(x.buffer)
         .filter(|step| step.kernel_as::<Map<Relu>>().is_some() && call.output_count == 1);

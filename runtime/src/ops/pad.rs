@@ -50,7 +50,7 @@ fn pad(program: &mut Program, call: &Call) -> Lowered {
     Ok(vec![program.value_in(padded, x.dtype, &x.order)])
 }
 
-/// Takes the negative `sides` off.
+/// Shortens `axis` at each end whose entry in `sides` is negative.
 fn crop(program: &mut Program, x: BufferId, axis: usize, sides: [i64; 2]) -> Result<BufferId> {
     let ([before, after], size) = (
         sides.map(|side| (-side).max(0) as usize),

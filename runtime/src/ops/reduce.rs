@@ -46,7 +46,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
 ];
 
-/// Brings these axes of a value's buffer down to length 1.
+/// A reduction that brings the given axes of a value's buffer down to length 1.
 type Fold = fn(&mut Program, &Value, &[usize]) -> BufferId;
 
 fn sum(program: &mut Program, x: &Value, axes: &[usize]) -> BufferId {

@@ -42,7 +42,8 @@ fn average_pool(program: &mut Program, call: &Call) -> Lowered {
             (false, _) => slide.taps(at).len(),
             (true, 1) => slide.padded().taps(at).len(),
             // ONNX's tests count what a last window reaches past the padding, and PyTorch does not.
-            // Only the tests have dilated windows, so each gets its own.
+            // PyTorch has no dilated windows here, so those follow ONNX and the others follow
+            // PyTorch.
             (true, _) => slide.kernel,
         };
         let along = |size| (0..slide.output).map(move |at| size * count(at) as f32);

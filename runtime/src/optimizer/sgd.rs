@@ -43,11 +43,11 @@ impl Sgd {
     }
 
     setters! {
-        /// The share of the weights that is added to their gradient. Default 0.
+        /// The fraction of the weights that is added to their gradient. Default 0.
         weight_decay: f32;
-        /// The share of the velocity that each step keeps. Default 0.
+        /// The fraction of the velocity that each step keeps. Default 0.
         momentum: f32;
-        /// The share of the gradient that the velocity leaves out. Default 0.
+        /// The fraction of the gradient that the velocity leaves out. Default 0.
         dampening: f32;
         /// Whether to look one step ahead. Default no.
         nesterov: bool;

@@ -12,7 +12,7 @@ use crate::tensor::DType;
 pub(super) struct Port {
     pub(super) area: AreaId,
     pub(super) dtype: DType,
-    /// With the leading axes of length 1 dropped.
+    /// The shape of a whole run's data, without those leading axes that have length 1.
     pub(super) shape: Vec<usize>,
 }
 

@@ -35,7 +35,8 @@ impl Engine {
         link: Box<dyn Link>,
     ) -> Result<Self> {
         let mut peers = Peers::new(link)?;
-        // First of all, so that an instance which cannot prepare does not leave the others waiting.
+        // This comes first, so that an instance which then fails to prepare does not leave the
+        // others waiting for it here.
         super::agreement::check(graph, &flow, &options, objective, &mut peers)?;
         let mut lowering = Lowering::new(graph, &flow, objective)?;
         let plan = Plan::new(graph, &lowering, &options)?;

@@ -18,14 +18,15 @@ pub(super) struct OwnedSlice {
     pub(super) set: ReplicaSet,
     weights_at: usize,
     gradients_at: usize,
-    /// The real rows of the group's batch, in micro-batches.
+    /// The real rows of the group's batch, divided by the rows of a full micro-batch.
     pub(super) weight: f32,
     /// What the summed gradient is multiplied by.
     pub(super) scale: f32,
 }
 
 impl OwnedSlice {
-    /// The shares of every variable that changes, with their state zeroed.
+    /// The slices that the local replicas own of every variable that changes, with their state
+    /// zeroed.
     pub(super) fn of_local_replicas(variables: &Variables) -> Vec<Self> {
         let mut owned_slices = Vec::new();
         for (index, variable) in variables.list.iter().enumerate() {

@@ -6,10 +6,11 @@ use crate::program::{Recorder, Work};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-/// Tables with an entry for each replica stay small.
+/// This limit keeps the tables that have an entry for each replica small.
 const MAX_REPLICAS: usize = 1 << 20;
 
-/// Serves the sets that lie within this instance by itself, and the others over the link.
+/// Runs a sum or a gather in this process if all its replicas are local, and otherwise over the
+/// link.
 pub(super) struct Peers {
     link: Box<dyn Link>,
     pub(super) total: usize,
@@ -91,7 +92,8 @@ impl Peers {
     }
 }
 
-/// An entry of equal length for each replica of the job, to be shared by [`Peers::gather_table`].
+/// An entry of equal length for each replica of the job. Each instance writes those of its own
+/// replicas, and [`Peers::gather_table`] fills in the rest.
 pub(super) struct ReplicaTable {
     values: Vec<f32>,
     replicas: usize,

@@ -24,9 +24,10 @@ pub(super) struct Pipeline {
     body: Vec<Instruction>,
     segments: Vec<Segment>,
     slots: usize,
-    /// Runs the kernels of a single stage, or else the stages. Between batches it is free.
+    /// With one stage, these threads run its kernels; with several, each runs one stage. Between
+    /// batches, the update uses them.
     pub(super) pool: Pool,
-    /// With several stages, the threads of each.
+    /// The threads that run each stage's kernels. It is empty if there is only one stage.
     stage_pools: Vec<Pool>,
     progress: Mutex<Progress>,
     changed: Condvar,

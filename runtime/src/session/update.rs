@@ -20,7 +20,7 @@ use crate::random::Stream;
 use crate::tensor::DType;
 use std::time::Instant;
 
-/// The purpose of stochastic rounding's random stream.
+/// Sets the random stream of stochastic rounding apart from all others.
 const ROUNDING: u64 = u64::from_le_bytes(*b"rounding");
 /// A dynamic loss scale stays within these, so that it can neither vanish nor overflow.
 const SCALE_LIMITS: (f32, f32) = (1.0 / 16_777_216.0, 16_777_216.0);
@@ -39,7 +39,7 @@ pub(super) struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// The real rows of `set`, in micro-batches.
+    /// The real rows of the replicas in `set`, divided by the rows of a full micro-batch.
     fn weight(&self, set: ReplicaSet) -> f32 {
         let rows = self
             .rows
@@ -53,7 +53,7 @@ pub(super) struct Updater {
     pub(super) optimizer: Optimizer,
     pub(super) learning_rate: f32,
     pub(super) owned_slices: Vec<OwnedSlice>,
-    /// The updates made; a skipped step is none.
+    /// The number of updates made. A step that was skipped does not count.
     pub(super) updates: u64,
     pub(super) loss_scale: f32,
     pub(super) steps_since_overflow: u64,
@@ -90,7 +90,7 @@ impl Updater {
         Ok(batch.memory.area(batch.variables.buckets[0].weights)[0])
     }
 
-    /// Sets each share's scale, and returns whether a scaled loss overflowed anywhere.
+    /// Sets the scale of each owned slice, and returns whether a scaled loss overflowed anywhere.
     fn scale_gradients(&mut self, batch: &mut Batch) -> Result<bool> {
         let mut known = None;
         for owned in &mut self.owned_slices {
@@ -270,13 +270,14 @@ fn total(norms: &ReplicaTable, set: ReplicaSet, column: usize) -> f64 {
         .sum()
 }
 
-/// Puts the mean loss among the weights, with which it reaches every instance.
+/// Writes the mean loss in front of the weights, so that their all-gather takes it to every
+/// instance.
 fn publish_loss(batch: &mut Batch) {
     let (bucket, everyone) = (
         &batch.variables.buckets[0],
         ReplicaSet::all(batch.peers.total),
     );
-    // A segment of one element has it in its last slice.
+    // The loss is a segment of one element, which falls into the last slice.
     let owner = everyone.owner_of(everyone.size - 1);
     if batch.peers.local.contains(&owner) {
         let weight = batch.weight(everyone);

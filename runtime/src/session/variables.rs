@@ -30,9 +30,10 @@ pub(super) struct Bucket {
     pub(super) weights: AreaId,
     pub(super) gradients: AreaId,
     pub(super) weights_len: usize,
-    /// Shorter than a row of weights, which ends with the variables that never change.
+    /// The floats in a row of gradients. A row of weights is longer, because it ends with the
+    /// variables that never change.
     pub(super) gradients_len: usize,
-    /// What is summed across replicas.
+    /// The ranges of a row that are summed across replicas.
     pub(super) segments: Vec<Range<usize>>,
 }
 
@@ -50,7 +51,8 @@ pub(super) struct Variable {
 }
 
 pub(super) struct Variables {
-    /// The first is shared by all replicas. In training, its first element is the loss.
+    /// The first bucket holds the variables that all replicas have in common. In training, its
+    /// first element is the loss.
     pub(super) buckets: Vec<Bucket>,
     pub(super) list: Vec<Variable>,
 }
@@ -295,7 +297,7 @@ impl Variable {
         stored
     }
 
-    /// The host's form of stored `copies`.
+    /// Turns stored `copies` into one tensor, with the axes in the order that the user gave.
     pub(super) fn to_tensor(&self, dtype: DType, copies: &[impl AsRef<[f32]>]) -> Tensor {
         let mut elements = Vec::with_capacity(copies.len() * self.range.len());
         for copy in copies {

@@ -12,7 +12,7 @@ use std::ops::Range;
 /// The floats of a packed block: half of a small L2 cache.
 const BLOCK_LEN: usize = 1 << 16;
 const _: () = assert!(BLOCK_LEN + GROUP_ROWS * MAX_BLOCK_DEPTH <= SCRATCH_LEN);
-/// The columns of a block, unless it is shallow.
+/// The columns of a block. A product with few terms in each sum takes a multiple of this.
 const BLOCK_COLUMNS: usize = 128;
 pub(super) const MAX_BLOCK_DEPTH: usize = 640;
 
@@ -31,7 +31,8 @@ impl Task<'_> {
     ) {
         let (a, total) = (&self.part.a, self.part.b.rows.len());
         let (room, gathered) = scratch.0.split_at_mut(BLOCK_LEN);
-        // A shallow product takes wider blocks, which write the output in order.
+        // With few terms in each sum, wider blocks fit the cache, and they write the output in
+        // order.
         let block_columns = (BLOCK_LEN / total.max(1) / BLOCK_COLUMNS).max(1) * BLOCK_COLUMNS;
         for columns in pieces(start..self.columns.end, block_columns) {
             let deepest = (BLOCK_LEN / columns.len().next_multiple_of(WIDTH)).min(MAX_BLOCK_DEPTH);
@@ -41,7 +42,7 @@ impl Task<'_> {
                 .flat_map(|run| even_pieces(run.clone(), deepest));
             let mut done = 0;
             loop {
-                // A product of no depth still takes one pass, to write its zeros.
+                // A product whose sums have no terms still takes one pass, to write its zeros.
                 let terms = pieces.next().unwrap_or(0..0);
                 let block = Block {
                     panels: self.panels::<WIDTH>(terms.clone(), columns.clone(), room),
@@ -60,7 +61,8 @@ impl Task<'_> {
         }
     }
 
-    /// `terms`, from one of the runs, by `columns`: where they lie packed, or else in `room`.
+    /// The rows `terms` and the `columns` of the right operand, as panels. If the operand did not
+    /// come packed, they are packed into `room` first.
     #[inline(always)]
     fn panels<'a, const WIDTH: usize>(
         &'a self,
@@ -99,7 +101,8 @@ impl Task<'_> {
             } else {
                 0
             };
-            // Two rows alone would wait for their own sums, and take as long as four.
+            // Eight rows go as two tiles of four, not as six and two. A tile of two has too few
+            // sums to hide the latency of a multiply-add, and takes as long as one of four.
             let is_two_fours = group.len() == TILE_ROWS + 2 && strips_gathered == 0;
             let height = if is_two_fours { 4 } else { TILE_ROWS };
             for (index, rows) in pieces(group, height).enumerate() {

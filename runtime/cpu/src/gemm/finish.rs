@@ -49,7 +49,8 @@ pub(super) struct Finisher<'a> {
 }
 
 impl Finish {
-    /// Gets ready for rows that start `base` elements past their own offset.
+    /// Finds the operand's values for a rectangle of the output. Each of its rows starts at `base`
+    /// plus that row's offset.
     #[inline(always)]
     pub(super) fn prepare(self, operands: &dyn Operands, base: usize) -> Finisher<'_> {
         let values = match self.operand {
@@ -76,7 +77,8 @@ impl Finisher<'_> {
             Action::Multiply => self.combine(sums, row, |sum, other| sum * other),
             Action::Divide => self.combine(sums, row, |sum, other| sum / other),
             Action::Gate => self.combine(sums, row, |sum, other| gated(sum, other)),
-            // Adding a zero that the compiler cannot see keeps it from masked stores; see `gated`.
+            // Adding a zero that is known only at run time stops the compiler from using masked
+            // stores, which are slow; see `gated`.
             Action::Relu => self.combine(sums, row, |sum, zero| gated(sum, sum) + zero),
             Action::Gelu => {
                 for sum in sums {

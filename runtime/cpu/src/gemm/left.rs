@@ -7,7 +7,7 @@ use crate::vector::{LINE_LEN, prefetch};
 /// Rows that are gathered together, so that most of each cache line is used.
 pub(super) const GROUP_ROWS: usize = 4 * TILE_ROWS;
 
-/// 0, 1, 2, … and 0, 6, 12, …: the rows and the depth of a gathered strip.
+/// The offsets within a gathered strip: its rows lie at 0, 1, 2, … and its terms at 0, 6, 12, …
 static GATHERED_ROWS: [u32; TILE_ROWS] = multiples(1);
 static GATHERED_DEPTH: [u32; MAX_BLOCK_DEPTH] = multiples(TILE_ROWS as u32);
 
@@ -68,7 +68,8 @@ impl<'a> Left<'a> {
     }
 }
 
-/// Copies the leading strips of `rows`, as long as they are neighbours, and says how many it did.
+/// Copies whole strips of `rows` into `gathered`, for as long as the rows are adjacent in memory.
+/// Returns the number of strips that it copied.
 #[inline(always)]
 pub(super) fn gather(elements: &[f32], rows: &[u32], depth: &[u32], gathered: &mut [f32]) -> usize {
     let neighbours = rows

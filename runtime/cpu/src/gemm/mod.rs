@@ -24,9 +24,9 @@ use task::{Target, Task, panel_width};
 /// A product of two operands. Its parts together write every element of the output once.
 pub struct Product {
     parts: Vec<Part>,
-    /// The lines in each panel of the right operand, if that comes packed.
+    /// The lines in each panel of the right operand, if an earlier step has packed it.
     packed_lines: Option<usize>,
-    /// For each part, the rows of the right operand that it reads, as runs of neighbours.
+    /// For each part, the rows of the right operand that it reads, as ranges of consecutive rows.
     runs: Vec<Vec<Range<usize>>>,
     finish: Vec<Finish>,
 }
@@ -63,8 +63,8 @@ impl Product {
         self.finish.push(finish);
     }
 
-    /// Hands the packing of the right operand to a step of its own, if that saves work: because the operand
-    /// is `fixed` between runs, or because several parts read it.
+    /// Hands the packing of the right operand to a step of its own, if that saves work. It does if
+    /// the operand is `fixed` between runs, or if several parts read it.
     pub fn split_off_packing(&mut self, isa: Isa, fixed: bool) -> Option<Pack> {
         if !fixed && self.parts.len() < 2 {
             return None;

@@ -69,7 +69,8 @@ fn copy_panel<const WIDTH: usize>(
     }
 }
 
-/// Fills a panel whose columns lie apart: by squares where its rows are neighbours.
+/// Fills a panel whose columns are not adjacent in memory. Where its rows are adjacent, it
+/// transposes small squares in registers; elsewhere it copies single elements.
 #[inline(always)]
 fn gather_panel<const WIDTH: usize>(
     source: &[f32],
@@ -105,7 +106,7 @@ fn gather_panel<const WIDTH: usize>(
     }
 }
 
-/// The stretch at `start`, as one side of each of its squares.
+/// The stretch at `start`, cut into one line for each square that it crosses.
 #[inline(always)]
 fn squares(source: &[f32], start: usize) -> &[[f32; SQUARE]] {
     source[start..][..STRETCH].as_chunks().0
@@ -122,7 +123,7 @@ pub fn are_finite(values: &[f32]) -> bool {
 
 /// Packs a whole operand in a step of its own, for weights that several products will read.
 ///
-/// Each panel ends with a line more, which is NaN if any of its elements is not finite.
+/// Each panel ends with one extra line, which is NaN if any of its elements is not finite.
 pub struct Pack {
     operand: Matrices,
     width: usize,
@@ -132,12 +133,13 @@ pub struct Pack {
 pub(super) struct Packed {
     /// The lines in each panel.
     pub(super) lines: usize,
-    /// For each part, its rows as runs of neighbours.
+    /// For each part, its rows as ranges of consecutive rows.
     pub(super) runs: Vec<Vec<Range<usize>>>,
 }
 
 impl Pack {
-    /// A packing that serves every part, if their rows come in runs long enough to be worth it.
+    /// One packing that every part can read. There is none if the parts differ in their columns, or
+    /// if their rows are too scattered for it to save time.
     pub(super) fn serving(parts: &[Part], width: usize) -> Option<(Self, Packed)> {
         const SHORTEST_MEAN_RUN: usize = 32;
         let first = &parts.first()?.b;
@@ -214,7 +216,7 @@ impl Pack {
     }
 }
 
-/// The positions of `wanted` in the sorted `rows`, as runs.
+/// The positions of `wanted` in the sorted `rows`, merged into ranges where they are consecutive.
 fn runs_in(rows: &[u32], wanted: &[u32]) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
     for position in wanted

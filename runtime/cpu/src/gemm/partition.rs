@@ -6,14 +6,16 @@ use std::ops::Range;
 
 /// Below this many multiply-adds, waking another thread costs more than it saves.
 pub(super) const LEAST_PARALLEL_WORK: usize = 1 << 18;
-/// With several shares for each thread, a core that is disturbed holds the others up less.
+/// The most rectangles for each thread. With several, the others can take over the work of a core
+/// that is slowed down.
 const MOST_FOR_EACH_THREAD: usize = 4;
-/// What such a share keeps at least, so that it does not spend its time on loading operands.
+/// The least multiply-adds, rows and columns of such a rectangle. A smaller one would spend most of
+/// its time loading its operands.
 const LEAST_WORK: usize = 1 << 21;
 const LEAST_ROWS: usize = 120;
 const LEAST_COLUMNS: usize = 64;
 
-/// The shares of one matrix, cut along one side.
+/// One output matrix, cut along one side into `count` rectangles that do not overlap.
 #[derive(Clone, Copy)]
 pub(super) struct Partition {
     pub(super) count: usize,
@@ -21,12 +23,13 @@ pub(super) struct Partition {
     axis: usize,
     /// Cuts fall on multiples of this.
     unit: usize,
-    /// Whether the shares shrink from first to last, so that threads of any speed end together.
+    /// Whether the rectangles shrink from first to last, so that threads of any speed end together.
     tapers: bool,
 }
 
 impl Partition {
-    /// A sparse product scans its left operand once for all columns, so it prefers to keep them.
+    /// A sparse product scans its left operand once for all columns, so it is cut by rows if it can
+    /// be.
     pub(super) fn new(part: &Part, threads: usize, panel_width: usize, is_sparse: bool) -> Self {
         let sides @ [rows, columns] = [part.c.rows.len(), part.c.columns.len()];
         let (batches, work) = (part.c.batches.len(), part.multiply_adds());
@@ -53,7 +56,8 @@ impl Partition {
                 continue;
             };
             let tapers = batches == 1 && count > threads;
-            // With an even number each, threads of one speed get the same sum.
+            // If each thread takes an even number of rectangles, threads of equal speed get equal
+            // work.
             let count = count.next_multiple_of(if tapers { 2 * threads } else { 1 });
             return Self {
                 tapers,
@@ -67,11 +71,11 @@ impl Partition {
         )
     }
 
-    /// The rows and the columns of a share.
+    /// The rows and the columns of rectangle `index`.
     pub(super) fn get(&self, index: usize) -> [Range<usize>; 2] {
         let (len, count) = (self.sides[self.axis], self.count);
         let edge = |index: usize| {
-            // Of `count²`.
+            // The rectangles before this edge cover the fraction `before / count²` of the side.
             let before = index
                 * if self.tapers {
                     2 * count - index

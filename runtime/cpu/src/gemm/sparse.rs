@@ -17,17 +17,20 @@ const GROUP_ROWS: usize = 128;
 const GROUP_COLUMNS: usize = 512;
 /// Sums that are written once need no cache, so more rows can share each copy of a span.
 const SINGLE_PASS_ROWS: usize = 512;
-/// Multiply-adds below which a look at the operand would cost more than it could save.
+/// Below this many multiply-adds, sampling the operand for zeros would cost more than it could
+/// save.
 const LEAST_WORK: usize = 1 << 18;
 const LEAST_COLUMNS: usize = 64;
 
-/// Judges by a sample of `left`, in which the part's left operand lies.
+/// Whether the sparse path is likely to be faster. It is if at least a quarter of a sample of the
+/// part's left operand, which lies in `left`, is zero.
 pub(super) fn pays(part: &Part, left: &[f32]) -> bool {
     const SAMPLES: u32 = 128;
     if part.multiply_adds() < LEAST_WORK || part.c.columns.len() < LEAST_COLUMNS {
         return false;
     }
-    // Multiples of three irrational fractions of 2^32 fill a box evenly.
+    // Each axis steps by another irrational fraction of 2^32, which spreads the samples evenly over
+    // all three.
     let a = &part.a;
     let axes = [
         (&a.batches, 0xd1b5_4a33),
@@ -134,7 +137,8 @@ impl Task<'_> {
         true
     }
 
-    /// For a right operand that came in panels of `lines`. Returns false if it is not finite.
+    /// Sweeps a span of a right operand that is already packed, in panels of `lines`. Returns false
+    /// if it is not finite.
     #[inline(always)]
     unsafe fn sweep_packed<V: Vector, const WIDTH: usize, const SPAN: usize>(
         &self,
@@ -166,7 +170,7 @@ impl Task<'_> {
         true
     }
 
-    /// Makes the span one panel in `room`. Returns false if it is not finite.
+    /// Packs the span as one panel in `room`, and sweeps it. Returns false if it is not finite.
     #[inline(always)]
     unsafe fn pack_and_sweep<V: Vector, const SPAN: usize>(
         &self,
@@ -187,7 +191,8 @@ impl Task<'_> {
             pack::<SPAN>(self.right, rows, &b.columns[column..][..SPAN], room);
             are_finite(room)
         };
-        // The next span is asked for in stretches: its rows or its columns, if either is one.
+        // The next span is prefetched by rows or by columns, whichever are contiguous in memory. If
+        // neither are, it is not prefetched.
         let (next_term, next_column) = next;
         let (first, stretches) = if along_rows {
             (

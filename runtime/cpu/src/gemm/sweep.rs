@@ -3,11 +3,12 @@
 use super::task::Panels;
 use crate::vector::{Vector, prefetch_all};
 
-/// The terms that are taken together: a bit for each fills a mask.
+/// How many terms one sweep takes: as many as a mask has bits.
 pub(super) const DEPTH: usize = u64::BITS as usize;
-/// The sums of one row that are in flight, enough to hide the latency of a multiply-add.
+/// How many vectors of one row's sums advance together: enough to hide the latency of a
+/// multiply-add.
 pub(super) const VECTORS: usize = 8;
-/// How many rows ahead the sums are asked for.
+/// How many rows ahead the sums are prefetched.
 const LEAD: usize = 2;
 
 /// Some rows of the left operand, [`DEPTH`] terms of each, and where their sums lie.
@@ -89,7 +90,8 @@ unsafe fn add_terms<V: Vector, const WIDTH: usize>(
             }
         }
         if mask != 0 {
-            // Each term is found a turn early, so that its loads need not wait.
+            // Each term's index is found one iteration early, so that its loads need not wait for
+            // it.
             let mut term = take_lowest(&mut mask);
             while mask != 0 {
                 let next = take_lowest(&mut mask);

@@ -1,4 +1,4 @@
-//! One thread's share of a product, and its view of the operands.
+//! The rectangle of a product that one thread computes, and its view of the operands.
 
 use super::finish::{Finish, Operands};
 use super::layout::Part;
@@ -29,7 +29,7 @@ unsafe impl Sync for Target {}
 #[derive(Clone, Copy)]
 pub(super) struct Panels<'a> {
     pub(super) elements: &'a [f32],
-    /// From one panel to the next.
+    /// The distance in floats from one panel to the next.
     pub(super) stride: usize,
 }
 
@@ -40,7 +40,7 @@ pub(super) struct Task<'a> {
     pub(super) rows: Range<usize>,
     /// Starts at a multiple of the panel width.
     pub(super) columns: Range<usize>,
-    /// The operands, each from this batch's matrix on.
+    /// The two operands. Each slice starts at this batch's matrix.
     pub(super) left: &'a [f32],
     pub(super) right: &'a [f32],
     pub(super) is_sparse: bool,
@@ -91,7 +91,7 @@ impl Task<'_> {
         }
     }
 
-    /// Where `column` of the output lies, less the offset of a row.
+    /// The address of `column` in the output. Adding a row's offset gives that row's element.
     #[inline(always)]
     pub(super) fn target_at(&self, column: usize) -> *mut f32 {
         let start = self.part.c.batches[self.batch] as usize;

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 /// Rows of a tile. With two or four vectors across, its sums fill most of the registers.
 pub(super) const TILE_ROWS: usize = 6;
-/// Terms for each turn of the loop, whose own instructions count when a core is shared.
+/// The terms in each iteration of the inner loop. Unrolling saves the loop's own instructions,
+/// which matter when two threads run on one core.
 const UNROLL: usize = 4;
 
 /// Some rows of the right operand, in panels.
@@ -33,7 +34,8 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
     target: *mut f32,
     c_rows: &[u32],
 ) {
-    // A missing row repeats the last, and stores the same sums over it.
+    // If there are fewer than `ROWS` rows, the last is repeated, and so is stored more than once
+    // with the same sums.
     let offset = |rows: &[u32], row: usize| rows[row.min(rows.len() - 1)] as usize;
     let a: [*const f32; ROWS] =
         std::array::from_fn(|row| left.elements.as_ptr().wrapping_add(offset(left.rows, row)));
@@ -43,8 +45,9 @@ pub(super) unsafe fn strip<V: Vector, const WIDTH: usize, const ROWS: usize>(
         let b = &block.panels.elements[panel * block.panels.stride..][..block.depth.len() * WIDTH];
         let width = WIDTH.min(block.columns.len() - first);
         let c = c.map(|row| row.wrapping_add(first));
-        // Each tile asks for a row of the next strip, and for the place of its own sums. It asks
-        // for a contiguous row bit by bit, as many requests at once would hold its own loads up.
+        // Each tile prefetches one row of the next strip, and the place of its own sums. A
+        // contiguous row is prefetched gradually inside `tile`, because many prefetches at once
+        // would delay the tile's own loads.
         let next = left.upcoming_row(panel);
         if let Some(row) = next.filter(|_| !left.is_contiguous) {
             left.prefetch_row(row);
@@ -106,7 +109,7 @@ unsafe fn tile<V: Vector, const WIDTH: usize, const ROWS: usize, const VECTORS: 
         let (offsets, last_offsets) = left.depth.as_chunks::<UNROLL>();
         let (lines, last_lines) = b.as_chunks::<WIDTH>().0.as_chunks::<UNROLL>();
         if let Some(&first) = left.depth.first().filter(|_| left.is_contiguous) {
-            // Counting saves a load for each term.
+            // Contiguous offsets can be counted, which saves loading one for each term.
             for (turn, lines) in lines.iter().enumerate() {
                 prefetch(upcoming.wrapping_add(first as usize + turn * UNROLL));
                 for step in 0..UNROLL {

@@ -62,7 +62,8 @@ function! {
     Input |gradient, x| swish_slope(x, alpha * x, alpha) * gradient
 }
 function! {
-    /// Its (1 + tanh u) / 2 is the logistic function of 2u.
+    /// GELU's approximation by tanh. Its factor (1 + tanh u) / 2 is computed as the logistic
+    /// function of 2u, which is equal.
     TanhGelu,
     |x| x * math::sigmoid(4.0 * NORMAL_PEAK * x * (1.0 + GELU_CUBIC * x * x)),
     Input |gradient, x| {

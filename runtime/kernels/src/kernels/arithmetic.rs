@@ -42,7 +42,7 @@ pair! {
     }
 }
 
-// These serve gradients alone, which are not differentiated again.
+// These three appear only in gradients, which are never differentiated again.
 pair! { Above, |a, b| if a == b { 0.5 } else { f32::from(a > b) }, |_, _flow| unreachable!() }
 pair! { Steepness, |x, slope| if x > 0.0 { 1.0 } else { slope }, |_, _flow| unreachable!() }
 pair! { ZeroOrProduct, |a, b| if a == 0.0 { 0.0 } else { a * b }, |_, _flow| unreachable!() }

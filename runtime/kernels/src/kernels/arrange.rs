@@ -36,7 +36,8 @@ impl Program {
         self.value_in(buffer, value.dtype, &order)
     }
 
-    /// Buffers of one rank and order for operands that broadcast together, and that order.
+    /// Gives operands that broadcast together the same rank and the same order of axes. Returns
+    /// their buffers and that order.
     pub fn align<const N: usize>(
         &mut self,
         values: [&Value; N],

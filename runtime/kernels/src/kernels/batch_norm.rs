@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program, RealRows};
 use crate::tensor::Lane;
 
-/// Channels whose sums advance together.
+/// How many channels are summed together.
 const STRIP: usize = 32;
 
 /// How a batch norm's input divides into channels, and into real rows and padding.
@@ -95,7 +95,8 @@ impl Kernel for Sample {
 pub struct Moments(pub Rows);
 
 impl Moments {
-    /// The moments of the channels from `first` on. In `f64`, one pass loses nothing that matters.
+    /// Writes the moments of the channels from `first` on. The sums are `f64`, so a single pass is
+    /// accurate enough.
     #[inline(always)]
     fn strip(self, pixels: &[f32], first: usize, means: &mut [f32], variances: &mut [f32]) {
         let (mut sums, mut squares) = ([0f64; STRIP], [0f64; STRIP]);

@@ -12,7 +12,8 @@ use crate::program::{BufferId, Program};
 use crate::tensor::Lane;
 use std::collections::BTreeMap;
 
-/// Positions along one axis that take part in the same sums.
+/// The output positions along one axis whose sums have the same terms, because their windows
+/// overlap the padding alike.
 struct Class {
     /// The output positions.
     targets: Vec<usize>,

@@ -7,7 +7,8 @@ use crate::error::{Result, ensure};
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;
 
-/// Which side of a [`Function`] its derivative is computed from, and so is kept until then.
+/// Whether a [`Function`]'s derivative is computed from its input or its output. That one is kept
+/// until the backward pass.
 pub enum Saved {
     Input,
     Output,

@@ -37,7 +37,7 @@ fn position(index: i64, size: usize) -> usize {
 
 /// Turns tuples of indices into offsets.
 pub struct Locate {
-    /// What the tuple's own position adds.
+    /// The part of each offset that comes from the tuple's own position among the indices.
     pub walk: Walk<1>,
     /// The size and stride of the axis that each index of a tuple points into.
     pub indexed: Vec<(usize, isize)>,

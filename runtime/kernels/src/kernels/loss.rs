@@ -185,7 +185,7 @@ impl Kernel for Labels {
     }
 }
 
-/// Writes the loss's gradient, and the share of the micro-batch that is real.
+/// Writes the loss's gradient, and the fraction of the micro-batch's rows that are real.
 pub struct Seed {
     pub batch_size: usize,
     /// Whether the gradient is weighted by the real rows too.

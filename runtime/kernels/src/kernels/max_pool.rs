@@ -7,7 +7,7 @@ use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Out
 use crate::tensor::Lane;
 use std::sync::Arc;
 
-/// Channels that advance together, in registers.
+/// How many channels are pooled together, in registers.
 const STRIP: usize = 16;
 
 /// Writes each maximum, and which pixel of its window was the first to hold it.

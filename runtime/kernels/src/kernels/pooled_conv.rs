@@ -16,15 +16,16 @@ use std::sync::Arc;
 
 /// Every strip is a multiple of this, so that it is whole vectors.
 const SHORTEST_STRIP: usize = 16;
-/// It fits the registers, and so many columns of 64 features fit the L1 cache.
+/// A strip of this length fits the registers, and the strips of 64 features fit the L1 cache.
 const LONGEST_STRIP: usize = 96;
-/// The features that share a mask.
+/// How many features one mask covers, with a bit for each.
 const WORD: usize = u64::BITS as usize;
 /// A filter that outgrows the L2 cache is faster in the dense products, which take it in blocks.
 const MOST_FILTER_FLOATS: usize = 1 << 17;
-/// In a whole batch. Fewer do not repay transposing the filter and its gradient.
+/// The least windows in a whole batch. With fewer, transposing the filter and its gradient costs
+/// more than these loops save.
 const LEAST_WINDOWS: usize = 256;
-/// The floats in the patches of one image, which bound the table of strips.
+/// The most floats in all patches of one image. This limits the size of the table of strips.
 const MOST_PATCH_FLOATS: usize = 1 << 25;
 
 pub(super) fn pays(program: &Program, flow: &Backward) -> bool {
@@ -41,7 +42,8 @@ pub(super) fn pays(program: &Program, flow: &Backward) -> bool {
         && floats.fold(1, usize::saturating_mul) <= MOST_PATCH_FLOATS
 }
 
-/// Of the image, `[batch, pixels…, channels]`, and of the filter, `[taps…, channels, features]`.
+/// Appends the steps for the gradients of the image, `[batch, pixels…, channels]`, and of the
+/// filter, `[taps…, channels, features]`.
 pub(super) fn gradients(program: &mut Program, flow: &Backward, slides: &[Slide]) -> Gradients {
     let (image, filter, gradient) = (flow.inputs[0], flow.inputs[1], flow.gradient());
     let (shape, last) = (program.shape(image), slides.len() + 1);
@@ -177,7 +179,8 @@ impl Terms<'_> {
     }
 }
 
-/// A bit for each element of the gradient that counts: all do if an operand is not finite.
+/// Writes a bit for each element of the gradient that is not zero. If the image or the filter is
+/// not finite, every bit is set, because zero times such a value is NaN.
 struct Masks {
     features: usize,
 }
@@ -230,7 +233,8 @@ impl Kernel for OfImage {
             vectorized!(context.isa, {
                 for (sample, image) in (start / len..).zip(images.chunks_mut(len)) {
                     image.fill(0.0);
-                    // A later window reads a pixel with an earlier tap.
+                    // The strips go in reverse so that each pixel gets its terms in the order of
+                    // the taps: a later window reads it with an earlier tap.
                     for strip in patches.strips.iter().rev() {
                         let terms = patches.terms(gradient, sample, strip);
                         let sums = &mut image[strip.in_image as usize..];

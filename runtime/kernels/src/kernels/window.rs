@@ -61,7 +61,8 @@ pub fn unchecked_reads(slides: &[Slide]) -> Vec<[u32; 3]> {
                 for outer in window {
                     finer.extend(slide.taps(output).filter_map(|tap| {
                         let inner = [output, slide.source(output, tap)?, tap];
-                        // Only a pool's window can have so many taps, and it ignores them.
+                        // Only a pool can have enough taps for their number to wrap, and a pool
+                        // does not use that number.
                         Some([0, 1, 2].map(|it| {
                             outer[it]
                                 .wrapping_mul(sizes[it])

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 #[derive(Default)]
 pub(super) struct Arena {
-    /// Sorted by start.
+    /// The byte ranges in use, sorted by their start.
     taken: Vec<Range<usize>>,
     pub(super) peak: usize,
 }

@@ -6,7 +6,7 @@ use crate::cpu::threads::Pool;
 use crate::error::{Error, Result, invalid};
 use std::any::Any;
 
-/// Elementwise work below this many elements is not worth another thread.
+/// Elementwise work on fewer elements than this is not worth another thread.
 const LEAST_CHUNK: usize = 1 << 14;
 
 /// The gradient of each input of a step, in that input's shape. Missing entries count as `None`.
@@ -72,7 +72,8 @@ pub struct Context<'a> {
     /// The real rows of this micro-batch; the rest is padding.
     pub rows: usize,
     pub loss_scale: f32,
-    /// With a purpose, these name a random stream: seed, step, accumulation index, replica.
+    /// The seed, step, accumulation index and replica. A kernel adds a number of its own to these
+    /// to choose its random stream.
     pub coordinates: [u64; 4],
 }
 
@@ -90,8 +91,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// The length of the chunks in which threads share `len` elements: a multiple of `unit`.
-    /// `weight` is the work for one element, in elementwise operations.
+    /// The length of the chunks into which `len` elements are divided among the threads. It is a
+    /// multiple of `unit`. `weight` is the work for one element, in elementwise operations.
     pub fn chunk_len(&self, len: usize, unit: usize, weight: usize) -> usize {
         let least = LEAST_CHUNK / weight.max(1);
         len.div_ceil(self.pool.threads())
@@ -100,7 +101,8 @@ impl<'a> Context<'a> {
             .next_multiple_of(unit.max(1))
     }
 
-    /// Shares `output` among the threads in multiples of `unit`; `work` gets a start and a chunk.
+    /// Divides `output` among the threads in multiples of `unit`. `work` gets each chunk, and the
+    /// index at which it starts.
     pub fn split<T: Send>(
         &self,
         output: &mut [T],
@@ -148,7 +150,7 @@ impl RealRows {
         self.row_len.map_or(len, |row_len| row_len * context.rows)
     }
 
-    /// Whether that can differ between micro-batches.
+    /// Whether the number of real elements can differ between micro-batches.
     pub fn varies(self) -> bool {
         self.row_len.is_some()
     }

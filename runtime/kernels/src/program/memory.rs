@@ -15,11 +15,12 @@ pub struct AreaId(usize);
 /// Which row of an area a micro-batch uses.
 pub enum Rows {
     Single,
-    /// One for each micro-batch in flight.
+    /// There is a row for each micro-batch in flight.
     PerSlot(usize),
     /// The row of each local replica.
     PerReplica(Vec<usize>),
-    /// `[batches / every, accumulation, replicas]`; the batches of each `every` share their rows.
+    /// The rows are `[batches / every, accumulation, replicas]`. Each `every` consecutive batches
+    /// write the same rows, so the last of them remains.
     PerMicroBatch {
         batches: usize,
         every: usize,
@@ -79,7 +80,7 @@ unsafe impl Send for Area {}
 // SAFETY: as above.
 unsafe impl Sync for Area {}
 
-/// Some bytes of each row of an area.
+/// Where a buffer lies: the same range of bytes in each row of an area.
 #[derive(Clone, Copy)]
 pub struct Place {
     pub area: AreaId,

@@ -67,7 +67,7 @@ pub struct Statistic {
     pub variable: BufferId,
     /// One micro-batch's value, in the variable's shape.
     pub sample: BufferId,
-    /// The share of the old value that an update keeps.
+    /// The fraction of the old value that an update keeps.
     pub momentum: f32,
 }
 
@@ -76,7 +76,7 @@ pub struct Program {
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
     pub statistics: Vec<Statistic>,
-    /// Permutations already made, by source and order.
+    /// The permutations that exist already, by their source and order, so that none is made twice.
     pub permuted: HashMap<(BufferId, Vec<usize>), BufferId>,
     /// The node and the pass that new steps belong to.
     pub node: usize,
@@ -251,8 +251,8 @@ impl Program {
         }
     }
 
-    /// Makes `target`, a permutation of `source`, the home of the variable in `source`, if that
-    /// holds one that no step has read.
+    /// If `source` holds a variable that no step has read yet, stores that variable in `target`
+    /// instead, which is `source` permuted `by` these axes. Returns whether it did.
     pub fn move_variable(&mut self, source: BufferId, target: BufferId, by: &[usize]) -> bool {
         let Source::Variable { index, order } = &self.buffer(source).source else {
             return false;
@@ -270,7 +270,7 @@ impl Program {
         unread
     }
 
-    /// Each variable's index, home and order of axes.
+    /// Each variable's index, the buffer that stores it, and the order of its axes there.
     pub fn variables(&self) -> impl Iterator<Item = (usize, BufferId, &[usize])> {
         self.buffers
             .iter()

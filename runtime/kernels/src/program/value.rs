@@ -31,7 +31,7 @@ impl Value {
         inverse(&self.order)[axis]
     }
 
-    /// Another buffer, read the way this one is.
+    /// A value with this one's type, shape and order of axes, in another buffer.
     pub fn with_buffer(&self, buffer: BufferId) -> Self {
         Self {
             buffer,
@@ -62,7 +62,7 @@ impl Value {
 }
 
 impl Program {
-    /// `buffer` read as it is.
+    /// The tensor that has the axes of `buffer`, in the same order.
     pub fn value(&self, buffer: BufferId, dtype: DType) -> Value {
         let order: Vec<usize> = (0..self.buffer(buffer).shape.len()).collect();
         self.value_in(buffer, dtype, &order)

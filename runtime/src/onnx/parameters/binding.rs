@@ -1,4 +1,5 @@
-//! Gives single reads of initializers another tensor to read, with no change to any result.
+//! Points single inputs of ops at other tensors than the initializers that they read, without
+//! changing any result.
 
 use crate::onnx::{Initializer, Model, Op, Purpose, name_like, tensors};
 use crate::{Attributes, Tensor};
@@ -18,7 +19,8 @@ pub(super) struct Read {
 pub(super) struct Binding {
     pub(super) read: Read,
     pub(super) tensor: Initializer,
-    /// The op that makes the tensor what was read before, if it is not that already.
+    /// The op that turns the new tensor back into the value that was read before, if the two
+    /// differ.
     adapter: Option<&'static str>,
 }
 

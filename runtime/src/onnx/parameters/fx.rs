@@ -7,7 +7,7 @@ use std::collections::HashMap;
 pub(super) struct Held<'a> {
     /// Its name in the module, such as `fc.weight`.
     pub(super) name: &'a str,
-    /// If not, it is a buffer or a plain attribute.
+    /// Whether it is a parameter. If not, it is a buffer or a plain attribute.
     pub(super) is_parameter: bool,
 }
 
@@ -38,7 +38,7 @@ pub(super) fn list_items(list: &str) -> impl Iterator<Item = &str> {
 /// One call of a PyTorch op, which one or more ONNX ops came from.
 #[derive(Debug, PartialEq)]
 pub(super) struct Call<'a> {
-    /// Such as `linear`.
+    /// The name of the PyTorch op, such as `linear`.
     pub(super) function: &'a str,
     /// The text of each positional argument.
     arguments: Vec<&'a str>,

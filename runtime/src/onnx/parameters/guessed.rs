@@ -51,8 +51,9 @@ impl Model {
         reads
     }
 
-    /// No author ties a running statistic to a scale or a bias. A file that does has had its equal
-    /// initializers merged, so none of the plain ones that it shares is taken for a tie.
+    /// No author ties a running statistic to a scale or a bias. If a file does, its exporter has
+    /// merged equal initializers. Then no shared initializer whose elements are all equal is taken
+    /// for a true tie.
     fn separate_merged(&mut self) {
         let shared = self.perhaps_merged();
         let has_two_roles = |reads: &Vec<Read>| {

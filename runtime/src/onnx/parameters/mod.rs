@@ -19,12 +19,12 @@ use std::collections::HashMap;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Findings {
-    /// They are trained, though they may be buffers or fixed tables.
+    /// These tensors are trained, though they may be buffers or fixed tables.
     pub assumed_weights: Vec<String>,
-    /// They are fixed, though they may be parameters. [`Model::unfreeze`] changes that.
+    /// These tensors are fixed, though they may be parameters. [`Model::unfreeze`] changes that.
     pub assumed_constants: Vec<String>,
-    /// Several layers share each, though it may stand for equal parameters that an exporter
-    /// merged. [`Model::untie`] changes that.
+    /// Each of these tensors is read by several layers, though it may stand for equal parameters
+    /// that an exporter merged. [`Model::untie`] changes that.
     pub assumed_ties: Vec<String>,
     /// Parameters that the exporter folded into others or dropped.
     pub lost: Vec<String>,

@@ -77,7 +77,7 @@ fn layer_of(node_name: &str) -> Option<String> {
     let (scope, _) = node_name.strip_prefix('/')?.rsplit_once('/')?;
     let mut parts: Vec<&str> = Vec::new();
     for part in scope.split('/') {
-        // A numbered child repeats the name of its list.
+        // A numbered child such as `layer1.0` already includes the name of its list.
         parts.pop_if(|list| {
             part.strip_prefix(*list)
                 .is_some_and(|rest| rest.starts_with('.'))

@@ -46,7 +46,8 @@ impl<'a> Piece<'a> {
     }
 }
 
-/// What becomes of the direction in which a rule would move a weight.
+/// What is done with the direction that an optimizer finds for a weight: it is kept, or followed at
+/// once.
 trait Course: Copy {
     fn take(self, direction: f32, weight: &mut f32, gradient: &mut f32);
 }
@@ -73,7 +74,8 @@ impl Course for Descend {
     }
 }
 
-/// Zero in place of a denormal, which is slow on some CPUs. Moments of dead units decay into them.
+/// Replaces a denormal with zero. Denormals are slow on some CPUs, and the moments of units that
+/// get no gradient decay into them.
 #[inline(always)]
 fn flushed(value: f32) -> f32 {
     if value.abs() < f32::MIN_POSITIVE {
