@@ -116,3 +116,30 @@ impl Part {
         self.c.batches.len() * self.c.rows.len() * self.c.columns.len() * self.b.rows.len()
     }
 }
+
+/// Whether no two elements of the parts' outputs have the same offset. The parts are well formed.
+pub(super) fn outputs_are_disjoint(parts: &[Part]) -> bool {
+    const BITS: usize = u64::BITS as usize;
+    let end = |c: &Matrices| c.batches.largest + c.rows.largest + c.columns.len();
+    let len = parts.iter().map(|part| end(&part.c)).max().unwrap_or(0);
+    // A bit for each element of the output says whether an earlier row covers it.
+    let mut covered = vec![0u64; len.div_ceil(BITS)];
+    for Part { c, .. } in parts {
+        for &batch in c.batches.iter() {
+            for &row in c.rows.iter() {
+                let mut at = batch as usize + row as usize;
+                let end = at + c.columns.len();
+                while at < end {
+                    let count = (BITS - at % BITS).min(end - at);
+                    let mask = u64::MAX >> (BITS - count) << (at % BITS);
+                    if covered[at / BITS] & mask != 0 {
+                        return false;
+                    }
+                    covered[at / BITS] |= mask;
+                    at += count;
+                }
+            }
+        }
+    }
+    true
+}

@@ -9,6 +9,8 @@ mod partition;
 mod sparse;
 mod sweep;
 mod task;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 pub use finish::{Action, Finish, Operand, Operands};
@@ -17,6 +19,7 @@ pub use pack::{Pack, are_finite};
 
 use crate::isa::Isa;
 use crate::threads::Pool;
+use layout::outputs_are_disjoint;
 use partition::{LEAST_PARALLEL_WORK, Partition};
 use std::ops::Range;
 use task::{Target, Task, panel_width};
@@ -37,6 +40,10 @@ impl Product {
         assert!(
             parts.iter().all(Part::is_well_formed),
             "the matrices of a product must agree"
+        );
+        assert!(
+            outputs_are_disjoint(&parts),
+            "a product must write no element twice"
         );
         Self {
             runs: parts
@@ -119,8 +126,8 @@ impl Product {
                 }
             })
         });
-        // SAFETY: `new` and the assertion above checked the parts. Their outputs are disjoint, and
-        // so are the shares of each.
+        // SAFETY: `new` checked that the parts are well formed and that their outputs are disjoint.
+        // The assertion above checked that they fit. A `Partition`'s rectangles do not overlap.
         let run = |task: Task, scratch: &mut _| unsafe { task.run(isa, scratch) };
         if self.parts.iter().map(Part::multiply_adds).sum::<usize>() >= LEAST_PARALLEL_WORK {
             pool.for_each(tasks, run);
