@@ -13,17 +13,25 @@ pub enum Error {
     /// A mistake in the graph, the options or the data.
     #[error("{0}")]
     Invalid(String),
+    /// A model that may be valid, but needs an op, type, opset or gradient that the runtime lacks.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The system refused memory or a thread. The same call may succeed once more is free.
+    #[error("{0}")]
+    OutOfMemory(String),
     /// The `Link` to the other instances failed.
     #[error("cannot exchange data with the other instances")]
     Link(#[source] LinkError),
 }
 
 impl Error {
-    /// Says where the mistake was found.
+    /// Says where the failure was found, and keeps its kind.
     #[doc(hidden)]
     pub fn within(self, place: impl std::fmt::Display) -> Self {
         match self {
             Self::Invalid(message) => Self::Invalid(format!("{place}: {message}")),
+            Self::Unsupported(message) => Self::Unsupported(format!("{place}: {message}")),
+            Self::OutOfMemory(message) => Self::OutOfMemory(format!("{place}: {message}")),
             other => other,
         }
     }
@@ -33,6 +41,12 @@ impl Error {
 #[macro_export]
 macro_rules! invalid {
     ($($format:tt)+) => { $crate::error::Error::Invalid(format!($($format)+)) };
+}
+
+/// Makes an [`Error::Unsupported`] from a format string.
+#[macro_export]
+macro_rules! unsupported {
+    ($($format:tt)+) => { $crate::error::Error::Unsupported(format!($($format)+)) };
 }
 
 /// Returns an [`Error::Invalid`] unless the condition holds.
@@ -46,4 +60,4 @@ macro_rules! ensure {
     };
 }
 
-pub use {ensure, invalid};
+pub use {ensure, invalid, unsupported};

@@ -1,6 +1,6 @@
 //! A thread pool that hands out borrowed work without allocating.
 
-use crate::error::{Result, invalid};
+use crate::error::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -63,7 +63,9 @@ impl Pool {
             let worker = thread::Builder::new()
                 .name("kernels".into())
                 .spawn(move || serve(&shared, &mut scratch))
-                .map_err(|error| invalid!("cannot start {threads} threads: {error}"))?;
+                .map_err(|error| {
+                    Error::OutOfMemory(format!("cannot start {threads} threads: {error}"))
+                })?;
             pool.workers.push(worker);
         }
         Ok(pool)

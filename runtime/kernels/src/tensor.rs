@@ -1,7 +1,7 @@
 //! Tensors on the host: what users hand to a graph and get back from it.
 
 use crate::cpu::walk::MAX_RANK;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, unsupported};
 use half::f16;
 use ndarray::{Array, ArrayD, Dimension, IxDyn};
 use std::fmt;
@@ -204,7 +204,7 @@ impl DType {
             .iter()
             .find(|(_, listed)| *listed == code)
             .map(|(dtype, _)| *dtype);
-        found.ok_or_else(|| crate::error::invalid!("ONNX element type {code} is not supported"))
+        found.ok_or_else(|| unsupported!("ONNX element type {code} is not supported"))
     }
 }
 

@@ -65,7 +65,8 @@ impl ExternalData {
             *total <= size.saturating_mul(MOST_READS_OF_A_FILE),
             "the model claims more than {MOST_READS_OF_A_FILE} times what `{location}` holds"
         );
-        let mut bytes = vec![0; len];
+        let mut bytes = super::room_for(len)?;
+        bytes.resize(len, 0);
         File::open(path)
             .and_then(|file| file.read_exact_at(&mut bytes, offset))
             .map_err(unreadable)?;

@@ -31,7 +31,7 @@ mod upgrade;
 mod weights;
 mod write;
 
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Error, Result, ensure, invalid};
 use crate::{Attribute, Attributes, DType, NamedTensors, Tensor};
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -335,6 +335,14 @@ impl Model {
                 || self.ops.iter().any(|op| op.outputs.contains(name))
         })
     }
+}
+
+/// An empty buffer that can take `len` bytes of a file.
+fn room_for(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let reserved = bytes.try_reserve_exact(len);
+    reserved.map_err(|_| Error::OutOfMemory(format!("cannot allocate {len} bytes to read it")))?;
+    Ok(bytes)
 }
 
 /// The first of `stem`, `stem_2`, `stem_3` and so on that is not taken.

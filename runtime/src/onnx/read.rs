@@ -4,7 +4,7 @@ use super::external::ExternalData;
 use super::parameters::Provenance;
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, Note, ValueInfo, kind};
 use super::{Initializer, Model, Op, Port, Purpose, tensors};
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, ensure, invalid, unsupported};
 use crate::{Attribute, Attributes, Tensor};
 use ndarray::{arr0, arr1};
 use prost::Message;
@@ -55,7 +55,7 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
     let metadata = path.metadata().map_err(unreadable)?;
     ensure!(metadata.is_file(), "it is not a plain file");
     check_size(metadata.len())?;
-    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    let mut bytes = super::room_for(metadata.len() as usize)?;
     std::fs::File::open(path)
         .and_then(|file| file.take(metadata.len()).read_to_end(&mut bytes))
         .map_err(unreadable)?;
@@ -80,12 +80,13 @@ fn decode(bytes: Bytes, mut external: ExternalData) -> Result<Model> {
         .ok_or_else(|| invalid!("it names no opset; it may be cut short"))?
         .version;
     let never_changed = |node: &NodeProto| NEVER_CHANGED.contains(&node.op_type.as_str());
-    ensure!(
-        OPSETS.contains(&opset) || (opset == 1 && graph.node.iter().all(never_changed)),
-        "its opset is {opset}; export it with one from {} to {}",
-        OPSETS.start(),
-        OPSETS.end()
-    );
+    if !(OPSETS.contains(&opset) || (opset == 1 && graph.node.iter().all(never_changed))) {
+        return Err(unsupported!(
+            "its opset is {opset}; export it with one from {} to {}",
+            OPSETS.start(),
+            OPSETS.end()
+        ));
+    }
     let mut model = Model {
         opset,
         // Before version 4, every initializer had to be an input too.
@@ -116,20 +117,20 @@ fn check_ops(nodes: &[NodeProto]) -> Result<()> {
         (!is_known).then(|| op_type.clone())
     });
     let names = Vec::from_iter(unsupported.collect::<BTreeSet<_>>());
-    ensure!(
-        names.is_empty(),
-        "it uses ops that are not supported: {}",
-        names.join(", ")
-    );
+    if !names.is_empty() {
+        return Err(unsupported!(
+            "it uses ops that are not supported: {}",
+            names.join(", ")
+        ));
+    }
     Ok(())
 }
 
 impl Model {
     fn read_graph(&mut self, graph: GraphProto, external: &mut ExternalData) -> Result<()> {
-        ensure!(
-            graph.sparse_initializer.is_empty(),
-            "sparse initializers are not supported"
-        );
+        if !graph.sparse_initializer.is_empty() {
+            return Err(unsupported!("sparse initializers are not supported"));
+        }
         ensure!(!graph.output.is_empty(), "its graph has no output");
         let stored: BTreeSet<_> = graph.initializer.iter().map(|own| &own.name).collect();
         for input in graph.input.iter().filter(|it| !stored.contains(&it.name)) {
@@ -255,7 +256,7 @@ fn read_attributes(
             (kind::INTS, _) => proto.ints.into(),
             (kind::FLOATS, _) => proto.floats.into(),
             (kind::TENSOR, Some(tensor)) => tensors::decode(&tensor, external)?.into(),
-            _ => return Err(invalid!("attribute `{name}` is of an unsupported kind")),
+            _ => return Err(unsupported!("attribute `{name}` is of an unsupported kind")),
         };
         op.attributes.0.insert(name, value);
     }

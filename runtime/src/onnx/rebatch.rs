@@ -26,6 +26,9 @@ impl Original {
     }
 
     pub(super) fn explain(&self, error: Error) -> Error {
+        if matches!(error, Error::OutOfMemory(_)) {
+            return error;
+        }
         let Self { saved, wanted, .. } = self;
         invalid!(
             "the model was saved for batches of {saved} and cannot take {wanted}; use that batch \

@@ -2,7 +2,7 @@
 
 use super::external::ExternalData;
 use super::proto::TensorProto;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, ensure, invalid, unsupported};
 use crate::kernels::bytes::{element_bytes, from_bytes, to_bytes};
 use crate::tensor::{DType, Element, Tensor, checked_len};
 use half::f16;
@@ -37,7 +37,7 @@ pub(super) fn element_type(code: i64) -> Result<DType> {
         return Ok(DType::F32);
     }
     DType::from_onnx_code(code).map_err(|error| match TYPE_NAMES.get(code as usize) {
-        Some(name) => invalid!("its element type {name} is not supported"),
+        Some(name) => unsupported!("its element type {name} is not supported"),
         None => error,
     })
 }
@@ -95,7 +95,7 @@ fn from_fields(proto: &TensorProto, dtype: DType, shape: &[usize]) -> Result<Ten
         DType::I32 => assemble(shape, words, |word| word),
         DType::U8 => assemble(shape, words, |word| word as u8),
         DType::Bool => assemble(shape, words, |word| word != 0),
-        _ => Err(invalid!("its element type {dtype} is not supported")),
+        _ => Err(unsupported!("its element type {dtype} is not supported")),
     }
 }
 

@@ -1,7 +1,7 @@
 //! One use of an op: checked access to its inputs and attributes.
 
 use crate::cpu::walk::MAX_RANK;
-use crate::error::{Error, Result, ensure, invalid};
+use crate::error::{Error, Result, ensure, invalid, unsupported};
 use crate::graph::{Attribute, Graph, Node, Role};
 use crate::program::Value;
 use crate::tensor::{DType, Words};
@@ -75,7 +75,7 @@ impl Call<'_> {
         };
         match &self.graph.tensors[id.index].role {
             Role::Constant(value) => Ok(Some(value.to_words())),
-            _ => Err(invalid!(
+            _ => Err(unsupported!(
                 "input {index} must be a constant, since shapes are fixed"
             )),
         }

@@ -3,6 +3,7 @@
 mod allocation;
 mod convolution;
 mod data_flow;
+mod error_kinds;
 mod gradients;
 mod groups;
 mod half_precision;

@@ -3,7 +3,7 @@
 use super::{BufferId, Inputs, Outputs, Program, Recorder};
 use crate::cpu::isa::Isa;
 use crate::cpu::threads::Pool;
-use crate::error::{Error, Result, invalid};
+use crate::error::{Error, Result, unsupported};
 use std::any::Any;
 
 /// Elementwise work on fewer elements than this is not worth another thread.
@@ -13,7 +13,7 @@ const LEAST_CHUNK: usize = 1 << 14;
 pub type Gradients = Result<Vec<Option<BufferId>>>;
 
 pub fn no_gradient() -> Error {
-    invalid!("it has no gradient")
+    unsupported!("it has no gradient")
 }
 
 /// One loop over buffers.

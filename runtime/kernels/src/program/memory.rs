@@ -1,7 +1,7 @@
 //! A session's memory, and the kernels' view of it.
 
 use super::Position;
-use crate::error::{Result, invalid};
+use crate::error::{Error, Result};
 use crate::tensor::Word;
 use memmap2::MmapMut;
 
@@ -110,7 +110,9 @@ impl Memory {
             ALIGNMENT
         };
         let mut map = MmapMut::map_anon(len.saturating_add(slack)).map_err(|error| {
-            invalid!("cannot allocate {len} bytes ({error}); try a smaller batch")
+            Error::OutOfMemory(format!(
+                "cannot allocate {len} bytes ({error}); try a smaller batch"
+            ))
         })?;
         let start = map.as_mut_ptr();
         let base = start.wrapping_add(start.align_offset(slack / 2));
