@@ -22,6 +22,11 @@ pub enum Error {
     /// The `Link` to the other instances failed.
     #[error("cannot exchange data with the other instances")]
     Link(#[source] LinkError),
+    /// An earlier run failed in the middle of an update, and no state has been loaded since.
+    #[error(
+        "an earlier run failed with the weights half updated; load a saved state, or prepare a new session"
+    )]
+    HalfUpdated,
 }
 
 impl Error {

@@ -4,7 +4,7 @@ use super::compiled_step::CompiledStep;
 use super::peers::Peers;
 use super::variables::Variables;
 use crate::compile::{Lowering, Objective, Plan};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::graph::Graph;
 use crate::link::Link;
 use crate::options::{DataFlow, SessionOptions};
@@ -24,6 +24,8 @@ pub(super) struct Engine {
     pub(super) step: u64,
     /// Whether the host wrote weights since the prologue ran.
     pub(super) weights_changed: bool,
+    /// Whether an update has changed some of the state and has not finished.
+    pub(super) is_half_updated: bool,
 }
 
 impl Engine {
@@ -69,6 +71,7 @@ impl Engine {
             graph: graph.clone(),
             step: 0,
             weights_changed: true,
+            is_half_updated: false,
             flow,
             options,
             peers,
@@ -78,8 +81,17 @@ impl Engine {
         })
     }
 
+    /// Refuses to go on from weights that belong to no step.
+    pub(super) fn check_whole(&self) -> Result<()> {
+        if self.is_half_updated {
+            return Err(Error::HalfUpdated);
+        }
+        Ok(())
+    }
+
     /// Checks the inputs, and brings what depends on the weights alone up to date.
     pub(super) fn begin_run(&mut self) -> Result<()> {
+        self.check_whole()?;
         for input in &self.compiled.inputs {
             let name = &self.graph.tensors[input.id.index].name;
             ensure!(

@@ -209,6 +209,7 @@ impl<Mode> Session<Mode> {
     ///
     /// If any variable is grouped or read back for all replicas, every instance must call this.
     pub fn weights(&mut self) -> Result<NamedTensors> {
+        self.engine.check_whole()?;
         let Engine {
             variables,
             memory,

@@ -52,6 +52,7 @@ impl TrainingSession {
     ///
     /// A variable that all replicas share is this instance's own copy.
     pub fn state(&mut self) -> Result<NamedTensors> {
+        self.engine.check_whole()?;
         let Engine {
             variables,
             memory,
@@ -156,6 +157,7 @@ impl TrainingSession {
             }
         }
         engine.step = steps;
+        engine.is_half_updated = false;
         updater.updates = updates;
         updater.steps_since_overflow = steps_since_overflow;
         updater.loss_scale = scale;

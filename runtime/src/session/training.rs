@@ -46,6 +46,9 @@ impl TrainingSession {
     }
 
     /// Takes every batch of the inputs, and updates the weights after each, with all instances.
+    ///
+    /// After an error, the weights are those of the last batch that [`steps`](Self::steps) counts,
+    /// unless the session [`is_half_updated`](Self::is_half_updated).
     pub fn run(&mut self) -> Result<()> {
         let (engine, Training { updater, loss }) = (&mut self.engine, &mut self.mode);
         engine.begin_run()?;
@@ -61,11 +64,21 @@ impl TrainingSession {
                 step: engine.step,
                 rows: &engine.rows[batch * micro_batches..][..micro_batches],
                 batch_size: engine.compiled.batch_size,
+                is_half_updated: &mut engine.is_half_updated,
             })?;
             engine.hand_back_updated(batch)?;
             engine.step += 1;
         }
         Ok(())
+    }
+
+    /// Whether the link failed after an update had begun, so that only some weights have moved.
+    ///
+    /// [`run`](Self::run), [`weights`](Self::weights) and [`state`](Self::state) then return
+    /// [`Error::HalfUpdated`](crate::Error::HalfUpdated), until
+    /// [`load_state`](Self::load_state) succeeds.
+    pub fn is_half_updated(&self) -> bool {
+        self.engine.is_half_updated
     }
 
     /// The last batch's loss: the mean over all replicas and micro-batches, weighted by their rows.

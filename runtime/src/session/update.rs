@@ -36,6 +36,8 @@ pub(super) struct Batch<'a> {
     /// The real rows of each micro-batch: `[accumulation, replicas]`.
     pub(super) rows: &'a [usize],
     pub(super) batch_size: usize,
+    /// Is set while the weights and the optimizer's state belong to no single step.
+    pub(super) is_half_updated: &'a mut bool,
 }
 
 impl Batch<'_> {
@@ -80,6 +82,8 @@ impl Updater {
         let start = Instant::now();
         publish_loss(batch);
         let overflowed = self.scale_gradients(batch)?;
+        // Until here only gradients have changed, and the next run writes those anew.
+        *batch.is_half_updated = true;
         if !overflowed {
             self.updates += 1;
             self.move_weights(batch)?;
@@ -87,6 +91,7 @@ impl Updater {
         self.adapt_loss_scale(overflowed);
         batch.peers.recorder.record(Work::Update, start);
         gather_weights(batch.variables, batch.memory, batch.peers)?;
+        *batch.is_half_updated = false;
         Ok(batch.memory.area(batch.variables.buckets[0].weights)[0])
     }
 

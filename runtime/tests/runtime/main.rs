@@ -4,6 +4,7 @@ mod allocation;
 mod convolution;
 mod data_flow;
 mod error_kinds;
+mod failed_exchange;
 mod gradients;
 mod groups;
 mod half_precision;
