@@ -28,8 +28,8 @@ pub(super) fn proportions(ratios: &[f64], stages: usize) -> Result<Vec<f64>> {
     Ok(ratios.to_vec())
 }
 
-/// The stage of each op, such that every stage has a cost and the largest, relative to its proportion,
-/// is as small as can be. Of equal splits it gives the one whose cuts come earliest.
+/// The stage of each op, such that every stage has a cost and the largest, relative to its
+/// proportion, is as small as can be. Of equal splits it gives the one whose cuts come earliest.
 pub(super) fn split(costs: &[usize], proportions: &[f64]) -> Result<Vec<usize>> {
     let stages = proportions.len();
     // The earliest cut is always right after an op with a cost, so only those matter.

@@ -192,7 +192,7 @@ impl Pack {
         ]
     }
 
-    /// Packs `operand` into `chunk`, which holds whole panels from element `start` of the output on.
+    /// Packs `operand` into `chunk`: whole panels, from element `start` of the output on.
     pub fn fill(&self, isa: Isa, operand: &[f32], start: usize, chunk: &mut [f32]) {
         let Matrices {
             batches,
