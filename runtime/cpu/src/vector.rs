@@ -123,10 +123,18 @@ implement_vector!(
     |value| [value; 4],
     |from| from.cast::<Self>().read(),
     |lanes, to| to.cast::<Self>().write(lanes),
-    |sum, a, b| std::array::from_fn(|lane| a[lane].mul_add(b[lane], sum[lane])),
+    |sum, a, b| add_products(sum, a, b),
     |lanes| lanes.map(|lane| lane + 0.0),
     |lanes| (0..4).fold(0, |bits, lane| bits | u64::from(lanes[lane] != 0.0) << lane),
 );
+
+/// Plain x86-64 has no fused multiply-add, so there each lane is a call to the C library. Inlining
+/// those calls into every tile would gain nothing, and would double the code of the products.
+#[cfg_attr(target_arch = "x86_64", inline(never))]
+#[cfg_attr(not(target_arch = "x86_64"), inline(always))]
+fn add_products(sum: [f32; 4], a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+    std::array::from_fn(|lane| a[lane].mul_add(b[lane], sum[lane]))
+}
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
