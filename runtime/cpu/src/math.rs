@@ -14,7 +14,7 @@ pub const NORMAL_PEAK: f32 =
 
 /// Evaluates a polynomial whose coefficients run from the highest power down.
 #[inline(always)]
-pub fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+pub(crate) fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     let mut sum = coefficients[0];
     for coefficient in &coefficients[1..] {
         sum = sum.mul_add(x, *coefficient);

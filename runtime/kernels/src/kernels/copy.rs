@@ -249,7 +249,7 @@ impl Program {
     }
 
     /// [`permute`](Self::permute) that never moves a variable, as the backward pass must not.
-    pub fn permuted_copy(&mut self, source: BufferId, order: &[usize]) -> BufferId {
+    pub(crate) fn permuted_copy(&mut self, source: BufferId, order: &[usize]) -> BufferId {
         let target = self.add_buffer(self.lane(source), &reorder(&self.shape(source), order));
         self.push_permutation(source, target, order);
         target

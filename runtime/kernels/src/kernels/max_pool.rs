@@ -145,7 +145,7 @@ impl Indices {
 }
 
 /// Whether a max pool wrote `gradient`, and so left at least two thirds of it zero.
-pub fn is_thinned_by_pool(program: &Program, gradient: BufferId) -> bool {
+pub(crate) fn is_thinned_by_pool(program: &Program, gradient: BufferId) -> bool {
     let step = program.producer(gradient);
     let kernel = step.and_then(|step| step.kernel_as::<MaxPoolGradient>());
     kernel.is_some_and(|MaxPoolGradient(pool)| 3 * pool.windows.len() <= pool.windows.input_pixels)

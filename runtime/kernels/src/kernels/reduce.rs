@@ -10,7 +10,7 @@ const LANES: usize = 16;
 
 /// Folds `values` into 16 lanes with `step`, and then the lanes pairwise with `join`.
 #[inline(always)]
-pub fn fold_lanes(
+pub(crate) fn fold_lanes(
     values: &[f32],
     start: f32,
     step: impl Fn(f32, f32) -> f32,
@@ -92,7 +92,7 @@ impl Sum {
 }
 
 #[inline(always)]
-pub fn add_into(totals: &mut [f32], values: &[f32]) {
+pub(crate) fn add_into(totals: &mut [f32], values: &[f32]) {
     for (total, value) in totals.iter_mut().zip(values) {
         *total += value;
     }
@@ -153,7 +153,7 @@ impl Program {
     }
 
     /// Undoes a broadcast from `shape` by summing the repeats.
-    pub fn sum_to(&mut self, x: BufferId, shape: &[usize]) -> BufferId {
+    pub(crate) fn sum_to(&mut self, x: BufferId, shape: &[usize]) -> BufferId {
         let added = self.shape(x).len() - shape.len();
         let total = self.sum_axes(x, |axis| axis < added || shape[axis - added] == 1);
         self.reshape(total, shape)

@@ -33,7 +33,7 @@ impl Slide {
     }
 
     /// The window whose `tap` reads `input`.
-    pub fn reader(&self, input: usize, tap: usize) -> Option<usize> {
+    pub(crate) fn reader(&self, input: usize, tap: usize) -> Option<usize> {
         let start = (input + self.before).checked_sub(tap * self.dilation)?;
         Some(start / self.stride)
             .filter(|&output| start.is_multiple_of(self.stride) && output < self.output)
@@ -96,7 +96,7 @@ impl Windows {
         }
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.starts.len() - 1
     }
 

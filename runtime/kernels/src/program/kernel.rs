@@ -12,7 +12,7 @@ const LEAST_CHUNK: usize = 1 << 14;
 /// The gradient of each input of a step, in that input's shape. Missing entries count as `None`.
 pub type Gradients = Result<Vec<Option<BufferId>>>;
 
-pub fn no_gradient() -> Error {
+pub(crate) fn no_gradient() -> Error {
     unsupported!("it has no gradient")
 }
 
@@ -93,7 +93,7 @@ impl<'a> Context<'a> {
 
     /// The length of the chunks into which `len` elements are divided among the threads. It is a
     /// multiple of `unit`. `weight` is the work for one element, in elementwise operations.
-    pub fn chunk_len(&self, len: usize, unit: usize, weight: usize) -> usize {
+    pub(crate) fn chunk_len(&self, len: usize, unit: usize, weight: usize) -> usize {
         let least = LEAST_CHUNK / weight.max(1);
         len.div_ceil(self.pool.threads())
             .max(least)
@@ -113,7 +113,7 @@ impl<'a> Context<'a> {
     }
 
     /// [`split`](Self::split) for elements that each take `weight` operations.
-    pub fn split_weighted<T: Send>(
+    pub(crate) fn split_weighted<T: Send>(
         &self,
         output: &mut [T],
         unit: usize,

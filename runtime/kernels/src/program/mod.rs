@@ -11,7 +11,8 @@ mod recorder;
 mod value;
 
 pub use executable::{Executable, Instruction};
-pub use kernel::{Backward, Context, Gradients, Kernel, Position, RealRows, no_gradient};
+pub(crate) use kernel::no_gradient;
+pub use kernel::{Backward, Context, Gradients, Kernel, Position, RealRows};
 pub use memory::{ALIGNMENT, AreaId, Inputs, Memory, Outputs, Place, Rows};
 pub use recorder::{Recorder, Work};
 pub use value::Value;
@@ -155,7 +156,7 @@ impl Program {
     }
 
     /// The contents of a constant buffer.
-    pub fn constant_words(&self, id: BufferId) -> Option<Words> {
+    pub(crate) fn constant_words(&self, id: BufferId) -> Option<Words> {
         if let Source::Constant(tensor) = &self.buffer(id).source {
             Some(tensor.to_words())
         } else {
@@ -253,7 +254,12 @@ impl Program {
 
     /// If `source` holds a variable that no step has read yet, stores that variable in `target`
     /// instead, which is `source` permuted `by` these axes. Returns whether it did.
-    pub fn move_variable(&mut self, source: BufferId, target: BufferId, by: &[usize]) -> bool {
+    pub(crate) fn move_variable(
+        &mut self,
+        source: BufferId,
+        target: BufferId,
+        by: &[usize],
+    ) -> bool {
         let Source::Variable { index, order } = &self.buffer(source).source else {
             return false;
         };

@@ -22,6 +22,7 @@ impl Value {
         self.shape.len()
     }
 
+    #[allow(clippy::len_without_is_empty, reason = "no op asks")]
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
