@@ -95,9 +95,8 @@ fn records(file: &Bytes) -> Result<Array> {
 }
 
 fn class_names(path: &Path) -> Option<Vec<String>> {
-    let text =
-        Bytes::read_file(path, |file| Ok(String::from_utf8_lossy(file).into_owned())).ok()?;
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let text = Bytes::read_file(path, |file| Ok(poprun_text::decode(file).into_owned())).ok()?;
+    let lines = text.lines().map(str::trim);
     let names: Vec<String> = lines
         .filter(|line| !line.is_empty())
         .map(String::from)

@@ -4,9 +4,9 @@
 //! the quote, and accept a quote that never closes. People's tables have both.
 
 use std::borrow::Cow;
+use std::io::{BufRead, BufReader};
 
 use anyhow::{Result, bail, ensure};
-use encoding_rs::{CoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
 use crate::data::bytes::{Bytes, Spool};
 
@@ -14,30 +14,18 @@ pub const COLUMNS_MAX: usize = 1 << 20;
 
 /// The file in UTF-8, with no byte-order mark.
 pub fn to_utf8(file: &Bytes) -> Result<Bytes> {
-    let (encoding, mark) = Encoding::for_bom(file).unwrap_or(match file[..] {
-        [1..=255, 0, 1..=255, 0, ..] => (UTF_16LE, 0),
-        [0, 1..=255, 0, 1..=255, ..] => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    });
-    let file = file.skip(mark);
-    let encoding = match str::from_utf8(&file) {
-        _ if encoding != UTF_8 => encoding,
-        Ok(_) => return Ok(file),
-        Err(_) => WINDOWS_1252,
-    };
-    let (mut decoder, mut spool) = (
-        encoding.new_decoder_without_bom_handling(),
-        Spool::default(),
-    );
-    let (mut rest, mut chunk) = (&file[..], vec![0; 1 << 16]);
-    loop {
-        let (result, read, written, _) = decoder.decode_to_utf8(rest, &mut chunk, true);
-        spool.push(&chunk[..written])?;
-        rest = &rest[read..];
-        if result == CoderResult::InputEmpty {
-            return spool.finish();
-        }
+    if poprun_text::is_utf8(file) {
+        let mark = file.strip_prefix("\u{feff}".as_bytes());
+        return Ok(file.skip(file.len() - mark.unwrap_or(file).len()));
     }
+    let mut spool = Spool::default();
+    let mut text = BufReader::with_capacity(1 << 16, poprun_text::reader(file));
+    while let piece @ [_, ..] = text.fill_buf()? {
+        spool.push(piece)?;
+        let length = piece.len();
+        text.consume(length);
+    }
+    spool.finish()
 }
 
 pub struct Record<'a> {

@@ -169,7 +169,9 @@ impl<'a> Writer<'a> {
             }
             let mut whole = self.file.into_inner().map_err(|error| error.into_error())?;
             whole.rewind()?;
-            poprun_run::files::whole::write(path, |file| std::io::copy(&mut whole, file).map(drop))?;
+            poprun_run::files::whole::write(path, |file| {
+                std::io::copy(&mut whole, file).map(drop)
+            })?;
             anyhow::Ok(())
         };
         finish().with_context(|| cannot_write(path))
