@@ -52,7 +52,6 @@ impl Instance {
                 stopped.exit_code()
             }
             Err(Err(error)) => {
-                // Only a fault between instances may be gone after a restart.
                 match error.chain().any(is_transient) {
                     true => communicator.report_error(&describe(&error)),
                     false => communicator.report_bad_input(&describe(&error)),
@@ -87,10 +86,14 @@ pub fn describe(error: &anyhow::Error) -> String {
     }
 }
 
+/// Whether a restart may cure it: a fault between instances, or a lack of memory.
 fn is_transient(cause: &(dyn std::error::Error + 'static)) -> bool {
     matches!(
         cause.downcast_ref(),
         Some(popdist::Error::Failed(_) | popdist::Error::Io { .. })
+    ) || matches!(
+        cause.downcast_ref(),
+        Some(poprun_runtime::Error::OutOfMemory(_))
     )
 }
 

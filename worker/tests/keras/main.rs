@@ -71,7 +71,7 @@ fn assert_matches_keras(got: &ArrayD<f32>, network: &str, index: usize, name: &s
 fn refusal(path: &Path) -> String {
     format!(
         "{:#}",
-        ModelFile::open(path).err().expect("it should be refused")
+        ModelFile::open(path).expect_err("it should be refused")
     )
 }
 

@@ -60,6 +60,7 @@ pub struct ObjectiveOptions {
 }
 
 /// A model with its loss.
+#[derive(Debug)]
 pub struct Objective {
     /// Its inputs are the model's, and then one for the targets.
     pub graph: Graph,
@@ -68,7 +69,7 @@ pub struct Objective {
 }
 
 /// How the optimizer treats a model's variables.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Treatment<'a> {
     pub authored: &'a Authored,
     pub new_head: &'a [String],
