@@ -83,9 +83,10 @@ impl Model {
         let stored = self.initializers.iter().map(|own| own.value.shape());
         let given = stored.chain(shapes.iter().map(Vec::as_slice));
         let elements: usize = given.filter_map(|shape| checked_len(shape).ok()).sum();
-        let mut graph = Graph::default();
-        graph.size_limit = Some(elements.saturating_mul(MOST_GROWTH).max(ALWAYS_ALLOWED));
-        graph
+        Graph {
+            size_limit: Some(elements.saturating_mul(MOST_GROWTH).max(ALWAYS_ALLOWED)),
+            ..Graph::default()
+        }
     }
 
     fn import(&self, shapes: &[Vec<usize>], original: Option<&Original>) -> Result<Importer> {

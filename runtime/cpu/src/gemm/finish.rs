@@ -76,7 +76,7 @@ impl Finisher<'_> {
             Action::Add => self.combine(sums, row, |sum, other| sum + other),
             Action::Multiply => self.combine(sums, row, |sum, other| sum * other),
             Action::Divide => self.combine(sums, row, |sum, other| sum / other),
-            Action::Gate => self.combine(sums, row, |sum, other| gated(sum, other)),
+            Action::Gate => self.combine(sums, row, gated),
             // Adding a zero that is known only at run time stops the compiler from using masked
             // stores, which are slow; see `gated`.
             Action::Relu => self.combine(sums, row, |sum, zero| gated(sum, sum) + zero),
