@@ -218,7 +218,8 @@ pub fn gelu(x: f32) -> f32 {
 #[inline(never)]
 pub fn power(base: f32, exponent: f32) -> f32 {
     if exponent.fract() != 0.0 || exponent.abs() > 16_777_216.0 {
-        let base = if exponent.abs() > 16_777_216.0 {
+        // Huge exponents are all even, and an infinite base has no sign to a fractional one.
+        let base = if exponent.abs() > 16_777_216.0 || base.is_infinite() {
             base.abs()
         } else {
             base
@@ -352,6 +353,8 @@ mod tests {
             |x| f64::from(x.clamp(-1.0, 1.0) as f32 + 1.5).powf(0.7f32.into()),
         );
         assert!(power(-2.0, 0.5).is_nan());
+        assert_eq!(power(f32::NEG_INFINITY, 1.5), f32::INFINITY);
+        assert_eq!(power(f32::NEG_INFINITY, -0.5), 0.0);
     }
 
     #[test]

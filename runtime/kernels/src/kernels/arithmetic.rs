@@ -1,6 +1,6 @@
 //! Functions of two floats, each with its gradients.
 
-use super::activation::{Clamp, Floor, Log, Neg};
+use super::activation::{Clamp, Floor, Neg};
 use super::elementwise::{Add, Div, Mul, pair};
 use crate::cpu::math;
 use crate::program::{Backward, BufferId, Program};
@@ -15,11 +15,11 @@ pair! { Min, |a, b| math::min(a, b), |program, flow| {
 pair! { Pow, |a, b| math::power(a, b), |program, flow| {
     let (base, exponent, one) = (flow.inputs[0], flow.inputs[1], program.scalar(1.0));
     let lowered = program.zip(Sub, exponent, one);
-    let (steeper, logarithm) = (program.zip(Pow, base, lowered), program.map(Log, base));
-    [(exponent, steeper), (flow.outputs[0], logarithm)].map(|(factor, other)| {
-        let slope = program.zip(ZeroOrProduct, factor, other);
-        program.zip(Mul, flow.gradient(), slope)
-    })
+    let steeper = program.zip(Pow, base, lowered);
+    let logarithm = program.zip(LogOfBase, base, exponent);
+    let of_base = program.zip(ZeroOrProduct, exponent, steeper);
+    let of_exponent = program.zip(Mul, flow.outputs[0], logarithm);
+    [of_base, of_exponent].map(|slope| program.zip(Mul, flow.gradient(), slope))
 }}
 pair! { Remainder, |a, b| a % b, |program, flow| remainder_gradients(program, flow) }
 pair! { Modulus, |a, b| {
@@ -45,6 +45,11 @@ pair! {
 // These three appear only in gradients, which are never differentiated again.
 pair! { Above, |a, b| if a == b { 0.5 } else { f32::from(a > b) }, |_, _flow| unreachable!() }
 pair! { Steepness, |x, slope| if x > 0.0 { 1.0 } else { slope }, |_, _flow| unreachable!() }
+pair! {
+    // As in PyTorch, a finite power of 0 has no slope along its exponent.
+    LogOfBase, |base, exponent| if base == 0.0 && exponent >= 0.0 { 0.0 } else { math::log(base) },
+    |_, _flow| unreachable!()
+}
 pair! { ZeroOrProduct, |a, b| if a == 0.0 { 0.0 } else { a * b }, |_, _flow| unreachable!() }
 
 /// The output's gradient where input `upper` is above input `lower`. A tie gets half.
