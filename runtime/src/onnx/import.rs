@@ -103,6 +103,14 @@ impl Model {
         for own in &self.initializers {
             let (name, value) = (&own.name, Arc::clone(&own.value));
             let (dtype, shape) = (own.value.dtype(), own.value.shape());
+            if let Some(&settings) = self.variable_settings.get(name) {
+                let id =
+                    importer
+                        .builder
+                        .grouped_variable(name, Tensor::clone(&value), settings)?;
+                importer.define(name, id)?;
+                continue;
+            }
             let role = if own.is_weight {
                 ensure!(
                     dtype.is_float(),
@@ -117,6 +125,9 @@ impl Model {
         }
         let needed = self.needed();
         for op in &self.ops {
+            if let Some(&ipu) = self.stages.get(op.output()) {
+                importer.builder.virtual_graph(ipu);
+            }
             importer
                 .add(op, &needed, original)
                 .map_err(|error| error.within(op.describe()))?;

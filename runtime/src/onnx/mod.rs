@@ -23,6 +23,7 @@ mod fusion;
 mod head;
 mod import;
 mod parameters;
+mod placement;
 mod proto;
 mod read;
 mod rebatch;
@@ -32,8 +33,8 @@ mod weights;
 mod write;
 
 use crate::error::{Error, Result, ensure, invalid};
-use crate::{Attribute, Attributes, DType, NamedTensors, Tensor};
-use std::collections::HashSet;
+use crate::{Attribute, Attributes, DType, NamedTensors, Tensor, VariableSettings};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use parameters::Findings;
@@ -189,6 +190,10 @@ pub struct Model {
     outputs: Vec<Port>,
     initializers: Vec<Initializer>,
     ops: Vec<Op>,
+    variable_settings: HashMap<String, VariableSettings>,
+    /// The stage of each op that was placed by hand, by the op's output.
+    stages: HashMap<String, usize>,
+    annotation: Option<String>,
     /// The exporter's records, which a model from a file keeps until its parameters have been
     /// found.
     provenance: Option<Arc<parameters::Provenance>>,
@@ -203,6 +208,9 @@ impl Default for Model {
             outputs: Vec::new(),
             initializers: Vec::new(),
             ops: Vec::new(),
+            variable_settings: HashMap::new(),
+            stages: HashMap::new(),
+            annotation: None,
             provenance: None,
         }
     }

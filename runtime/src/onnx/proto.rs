@@ -13,6 +13,8 @@ pub(super) struct ModelProto {
     pub(super) graph: Option<GraphProto>,
     #[prost(message, repeated, tag = 8)]
     pub(super) opset_import: Vec<OperatorSetId>,
+    #[prost(message, repeated, tag = 14)]
+    pub(super) metadata: Vec<Note>,
 }
 
 #[derive(Message)]

@@ -2,6 +2,7 @@
 
 use super::external::ExternalData;
 use super::parameters::Provenance;
+use super::placement::ANNOTATION_KEY;
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, Note, ValueInfo, kind};
 use super::{Initializer, Model, Op, Port, Purpose, tensors};
 use crate::error::{Result, ensure, invalid, unsupported};
@@ -15,7 +16,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 
-const OPSETS: RangeInclusive<i64> = 7..=29;
+pub(super) const OPSETS: RangeInclusive<i64> = 7..=29;
 /// These ops have not changed since opset 1, so a model that uses no others may declare that opset.
 const NEVER_CHANGED: [&str; 3] = ["Constant", "Identity", "Not"];
 /// The importer rewrites these ops, so they are supported though the builder does not know them.
@@ -91,6 +92,7 @@ fn decode(bytes: Bytes, mut external: ExternalData) -> Result<Model> {
         opset,
         // Before version 4, every initializer had to be an input too.
         ir_version: proto.ir_version.max(4),
+        annotation: note(&proto.metadata, ANNOTATION_KEY),
         provenance: Some(Arc::new(read_provenance(&graph))),
         ..Model::new()
     };
@@ -191,10 +193,15 @@ impl Model {
     }
 }
 
+fn text(bytes: &Bytes) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+fn note(notes: &[Note], key: &str) -> Option<String> {
+    Some(text(&notes.iter().find(|it| it.key == key)?.value))
+}
+
 fn read_provenance(graph: &GraphProto) -> Provenance {
-    let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
-    let note =
-        |notes: &[Note], key: &str| Some(text(&notes.iter().find(|it| it.key == key)?.value));
     let nodes = || {
         graph
             .node

@@ -8,7 +8,10 @@ impl Model {
     /// PyTorch stores equal weights once, and names the others through `Identity`. They are
     /// separate weights all the same, such as a new layer's zero bias and zero running mean.
     pub(super) fn untie_copies(&mut self) {
-        let originals = self.initializers.iter().filter(|own| own.is_weight);
+        let originals = self
+            .initializers
+            .iter()
+            .filter(|own| own.purpose == Purpose::Unknown);
         let originals: HashMap<_, _> = originals.map(|own| (&own.name, own)).collect();
         let mut copies = Vec::new();
         self.ops.retain(|op| {

@@ -1,7 +1,8 @@
 //! From a [`Model`] to the bytes of a file.
 
+use super::placement::ANNOTATION_KEY;
 use super::proto::{
-    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, OperatorSetId, Shape,
+    AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, Note, OperatorSetId, Shape,
     TensorProto, TensorType, TypeProto, ValueInfo, kind,
 };
 use super::read::MOST_BYTES;
@@ -42,6 +43,10 @@ impl Model {
                 domain: String::new(),
                 version: self.opset,
             }],
+            metadata: Vec::from_iter(self.annotation.clone().map(|text| Note {
+                key: ANNOTATION_KEY.into(),
+                value: text.into(),
+            })),
         };
         ensure!(
             model.encoded_len() <= MOST_BYTES,
@@ -68,10 +73,12 @@ impl Model {
                     "its inputs have too many symbolic sizes to work out its outputs' shapes"
                 );
             }
-            self.graph(&shapes).map_err(|error| {
-                error.within(format_args!(
+            let has_open_sizes = self.inputs.iter().any(|port| port.shape.contains(&None));
+            self.graph(&shapes).map_err(|error| match has_open_sizes {
+                true => error.within(format_args!(
                     "trying inputs of {shapes:?} to work out the outputs' shapes"
-                ))
+                )),
+                false => error,
             })
         });
         let (first, second) = (first?, second?);

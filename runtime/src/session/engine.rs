@@ -22,6 +22,8 @@ pub(super) struct Engine {
     pub(super) rows: Vec<usize>,
     /// The batches taken so far.
     pub(super) step: u64,
+    /// The step at which the seed was last set.
+    pub(super) seeded_at: u64,
     /// Whether the host wrote weights since the prologue ran.
     pub(super) weights_changed: bool,
     /// Whether an update has changed some of the state and has not finished.
@@ -70,6 +72,7 @@ impl Engine {
             ],
             graph: graph.clone(),
             step: 0,
+            seeded_at: 0,
             weights_changed: true,
             is_half_updated: false,
             flow,
@@ -79,6 +82,11 @@ impl Engine {
             variables,
             compiled,
         })
+    }
+
+    /// The step, as random draws count it.
+    pub(super) fn steps_since_seed(&self) -> u64 {
+        self.step.wrapping_sub(self.seeded_at)
     }
 
     /// Refuses to go on from weights that belong to no step.
@@ -120,7 +128,7 @@ impl Engine {
             self.peers.local.start,
             accumulation * self.peers.local.len(),
         );
-        let (options, rows, step) = (&self.options, &self.rows, self.step);
+        let (options, rows, step) = (&self.options, &self.rows, self.steps_since_seed());
         let outcome = self
             .compiled
             .pipeline

@@ -103,6 +103,14 @@ impl<Mode> Session<Mode> {
         })
     }
 
+    /// Starts the draws of dropout and stochastic rounding afresh from `seed`, as PopART does.
+    /// Every instance must give the same. A saved state does not record this.
+    #[doc(hidden)]
+    pub fn set_seed(&mut self, seed: u64) {
+        self.engine.options.seed = seed;
+        self.engine.seeded_at = self.engine.step;
+    }
+
     /// Copies an input in.
     pub fn set_input(&mut self, input: TensorId, value: impl Into<Tensor>) -> Result<()> {
         let value = value.into();

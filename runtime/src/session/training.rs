@@ -55,13 +55,14 @@ impl TrainingSession {
         let micro_batches = engine.flow.accumulation * engine.peers.total;
         for batch in 0..engine.flow.batches_per_step {
             engine.compute(batch, updater.loss_scale)?;
+            let step = engine.steps_since_seed();
             *loss = updater.update(&mut Batch {
                 variables: &engine.variables,
                 memory: &mut engine.memory,
                 peers: &mut engine.peers,
                 pool: &engine.compiled.pipeline.pool,
                 options: &engine.options,
-                step: engine.step,
+                step,
                 rows: &engine.rows[batch * micro_batches..][..micro_batches],
                 batch_size: engine.compiled.batch_size,
                 is_half_updated: &mut engine.is_half_updated,
