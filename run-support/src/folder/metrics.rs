@@ -16,7 +16,7 @@ pub const FILE: &str = "metrics.jsonl";
 const EVENTS_SECONDS: f64 = 1.0;
 const EVENTS_BYTES: usize = 1 << 16;
 
-/// One step.
+/// What is recorded of one training step.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub step: u64,

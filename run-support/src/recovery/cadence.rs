@@ -11,7 +11,7 @@ const INTERVAL_PER_COST: u32 = 100;
 pub enum Cadence {
     Never,
     EverySteps(u64),
-    /// As often as the cost of the last checkpoint allows.
+    /// The interval follows from how long the last checkpoint took to write.
     ByCost,
 }
 

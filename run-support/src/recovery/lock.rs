@@ -28,7 +28,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(2);
 /// One start of a job under our launcher.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
-    /// The same over restarts.
+    /// The job's identity, which stays the same when it restarts.
     pub job: String,
     pub restart: u64,
 }

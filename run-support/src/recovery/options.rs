@@ -10,7 +10,7 @@ use super::settings::Settings;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Existing {
-    /// Fail.
+    /// Refuse to start.
     #[default]
     Refuse,
     /// Carry on from its newest good checkpoint, or from the beginning if it has none.
@@ -79,7 +79,7 @@ impl RecoveryOptions {
         self
     }
 
-    /// Has messages name the program's own options.
+    /// Makes messages name the program's own options.
     #[doc(hidden)]
     pub fn wording(mut self, wording: Wording) -> Self {
         self.wording = wording;

@@ -13,13 +13,13 @@ pub const SUBFOLDER: &str = "checkpoints";
 pub const HAS_SAVED: &str = ".writer/has-saved";
 const KEPT: usize = 2;
 
-/// A checkpoint whose checksums hold.
+/// A checkpoint whose checksums are right.
 pub struct Found {
     pub manifest: Manifest,
     pub bytes: Vec<u8>,
 }
 
-/// A checkpoint whose checksums do not.
+/// A checkpoint whose checksums are wrong.
 pub struct Damaged {
     pub name: String,
     pub reason: String,

@@ -19,7 +19,7 @@ const LABEL_NAMES: [&str; 6] = ["y", "labels", "label", "targets", "target", "cl
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Split {
     Train,
-    /// The name shows no split.
+    /// The array's name does not say which split it belongs to.
     Whole,
     Validation,
     Test,

@@ -113,7 +113,7 @@ impl RawLabels {
     fn likely_task(&self, model_width: Option<usize>) -> Task {
         let rows = self.array.rows();
         let count = |fits: &dyn Fn(usize) -> bool| (0..rows).filter(|&row| fits(row)).count();
-        // By most of the rows, so that a damaged label is an error and not a change of task.
+        // The majority of rows decides, so a damaged label is an error and not a change of task.
         let classes = match (self.array.width(), model_width) {
             _ if self.names.is_some() => true,
             (1, Some(width)) => width > 1,
@@ -330,7 +330,7 @@ fn are_numbers(names: &[String]) -> bool {
 }
 
 impl Labels {
-    /// What these labels settle for another split.
+    /// What another split's labels must agree with.
     pub fn known(&self) -> Known<'_> {
         let (task, width) = (Some(self.target.task()), Some(self.target.width()));
         Known {

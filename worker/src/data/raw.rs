@@ -23,7 +23,7 @@ pub const CLASSES_MAX: usize = 1 << 17;
 pub struct Request<'a> {
     pub options: &'a DataOptions,
     pub needs: &'a Needs,
-    /// Without this, labels that are missing or unreadable are no error.
+    /// If this is false, labels that are missing or unreadable are no error.
     pub labelled: bool,
 }
 

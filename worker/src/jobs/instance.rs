@@ -61,7 +61,7 @@ impl Instance {
         }
     }
 
-    /// For scoring, which has no micro-batches to pipeline, and so runs as one stage.
+    /// The options for scoring. It has no micro-batches to pipeline, so it runs as one stage.
     pub fn unsplit_options(&self) -> SessionOptions {
         self.session_options().ipus_per_replica(1)
     }

@@ -105,7 +105,7 @@ fn make(options: &Options, subject: &Subject, session: &SessionOptions) -> Resul
     let treatment = Treatment {
         authored: &subject.authored,
         new_head: &[],
-        // No rate changes a plan.
+        // A plan does not depend on the learning rate, so any will do.
         rates: Rates::uniform(1.0),
     };
     let objective = options
@@ -119,7 +119,7 @@ fn make(options: &Options, subject: &Subject, session: &SessionOptions) -> Resul
     )?)
 }
 
-/// What is planned.
+/// The model whose split is planned.
 struct Subject {
     graph: Graph,
     target: Option<Target>,

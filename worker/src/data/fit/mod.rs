@@ -18,7 +18,8 @@ use super::supply::{Reader, Scaling, Supply};
 const SAY_CHANNELS: &str = "say which with --channels first or --channels last";
 
 pub struct Fit<'a> {
-    /// Without a need, the model is built for the data, and takes images with channels first.
+    /// What the model takes. A built-in model has none: it is made to fit the data, and takes
+    /// images with their channels first.
     pub need: Option<&'a InputNeed>,
     pub preparation: &'a Preparation,
     pub warnings: &'a mut Vec<String>,

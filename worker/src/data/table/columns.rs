@@ -6,7 +6,7 @@ use crate::data::listed;
 use crate::data::raw::Request;
 use crate::data::schema::Columns;
 
-/// In order of preference.
+/// The names that mark a column as the label, in order of preference.
 const LABEL_NAMES: [&str; 4] = ["label", "target", "class", "y"];
 
 pub struct Choice {

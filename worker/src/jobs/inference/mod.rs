@@ -103,7 +103,7 @@ impl CommonOptions {
         })
     }
 
-    /// For a job that takes the model's outputs as they are.
+    /// Refuses `--scores` in a job that takes the model's outputs as they are.
     fn check_scores_unused(&self) -> Result<()> {
         ensure!(
             self.using.scores.is_none(),

@@ -9,7 +9,7 @@ use crate::jobs::instance::Instance;
 use crate::scoring::Scorer;
 use crate::scoring::metrics::Metrics;
 
-/// Without a test split, so many training samples are scored.
+/// How many training samples are scored if the data has no test split.
 const CHECKED_SAMPLES: usize = 128;
 
 /// Warns if the final weights have collapsed. `metrics` are those of the test split, if any.

@@ -28,7 +28,7 @@ pub struct Fitting<'a> {
     pub new_head: bool,
     pub freeze: &'a FreezeOptions,
     pub rules: Rules,
-    /// For running the model on a few samples.
+    /// The options with which the model is tried on a few samples.
     pub session: SessionOptions,
 }
 
@@ -52,7 +52,7 @@ impl Source {
         })
     }
 
-    /// What a checkpoint knows the model by.
+    /// The text that a checkpoint stores, to tell this model from another.
     pub fn identity(&self) -> Result<String> {
         match self {
             Self::BuiltIn(model) => Ok(model.name().into()),

@@ -35,7 +35,7 @@ pub struct Outcome {
     metrics: Option<Metrics>,
 }
 
-/// `result.json`.
+/// The contents of `result.json`.
 #[derive(Serialize)]
 struct Saved<'a> {
     #[serde(flatten)]

@@ -26,7 +26,7 @@ pub struct Progress {
     started: Instant,
     first_step: u64,
     shown: Option<Instant>,
-    /// Kept between steps, which allocate nothing.
+    /// The line's buffer is reused, so that a step allocates nothing.
     text: String,
     line: String,
 }

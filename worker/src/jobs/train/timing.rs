@@ -11,7 +11,7 @@ use poprun_run::folder::metrics::InstanceSeconds;
 #[derive(Default)]
 pub struct Timing {
     pub data: Duration,
-    /// In the session, its link included.
+    /// The time in the session, including its exchanges with other instances.
     pub session: Duration,
     pub link: Duration,
 }

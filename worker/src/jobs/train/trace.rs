@@ -30,7 +30,7 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// For a run that has done `steps_done` steps, and ends at `last_step`.
+    /// Plans the trace of a run that has done `steps_done` steps, and ends at `last_step`.
     pub fn new(path: PathBuf, steps_done: u64, last_step: u64) -> Self {
         let last = last_step.min(steps_done + WARM_UP_STEPS + STEPS);
         let steps = last.saturating_sub(STEPS).max(steps_done) + 1..=last;

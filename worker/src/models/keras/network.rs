@@ -30,7 +30,7 @@ pub struct Layer {
 }
 
 pub enum Body {
-    /// With its weights, once they are read.
+    /// One layer. Its weights are filled in once they have been read.
     Single(Kind, Weights),
     Nested(Network),
 }

@@ -34,7 +34,7 @@ impl Tally {
         if !loss.is_finite() {
             return self.note_non_finite(Some(row));
         }
-        // Of equal logits the lower class comes first, as it does for `best`.
+        // If two logits are equal, the lower class ranks first, as it does in `best`.
         let is_ahead = |&(class, &logit): &(usize, &f32)| {
             logit > logits[label] || (logit == logits[label] && class < label)
         };

@@ -25,7 +25,7 @@ pub struct Metrics {
     /// For a classifier.
     #[serde(flatten)]
     pub classes: Option<ClassMetrics>,
-    /// For regression.
+    /// Only a regression model has these.
     #[serde(flatten)]
     pub errors: Option<ErrorMetrics>,
 }
