@@ -12,7 +12,7 @@ use crate::{
 
 #[pyclass(frozen, module = "popdist._core")]
 pub struct Communicator {
-    inner: popdist::Communicator,
+    pub(crate) inner: popdist::Communicator,
     timeout: f64,
 }
 

@@ -4,6 +4,7 @@ mod buffer;
 mod communicator;
 mod errors;
 mod layout;
+mod runtime;
 mod waiting;
 
 #[pyo3::pymodule]
@@ -12,6 +13,7 @@ mod _core {
     use super::{
         communicator::Communicator,
         layout::{Topology, TrainingOrder, has_scheduler},
+        runtime::{Model, Session},
     };
 
     #[pymodule_export]
