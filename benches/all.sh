@@ -19,6 +19,10 @@ for name in training inference runtime all_reduce all_reduce_network all_reduce_
 done
 bench data_memory "${CARGO_TARGET_DIR:-target}/release/poprun-rs"
 bench fine_tune "$scratch"
+"$python" -m venv --system-site-packages "$scratch/wheel"
+python=$scratch/wheel/bin/python
+"$python" -m pip install -q .
+bench python_loop
 
 if [ ${#failed[@]} -gt 0 ]; then
     echo "failed, or missed a target: ${failed[*]}" >&2
