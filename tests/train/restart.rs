@@ -109,3 +109,16 @@ fn a_second_job_is_refused_between_two_starts_and_not_after_the_launcher_is_kill
     job.finish();
     sandbox.result(&second);
 }
+
+#[test]
+fn a_lack_of_memory_is_worth_a_restart() {
+    // The activations need 1.9 GB, and each start may map 1 GB.
+    let script = "ulimit -v 1000000
+        exec \"$0\" train --model cnn --resize 64 --batch-size 1400 --max-steps 1";
+    Sandbox::new()
+        .spawn(poprun("--max-restarts 1 sh -c").args([script, BINARY]))
+        .finish()
+        .exits_with(1)
+        .says("cannot allocate")
+        .says("restart 1 of 1");
+}
