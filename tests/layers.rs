@@ -139,14 +139,14 @@ fn circles(mut imports: Imports) -> Imports {
 #[test]
 fn no_modules_import_each_other() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    // The runtime's lower layers are crates within its folder.
-    let folders = [root, &root.join("runtime")].map(|parent| fs::read_dir(parent).unwrap());
+    // The lower layers of the runtime and the worker are crates within their folders.
+    let folders = ["", "runtime", "worker"].map(|parent| fs::read_dir(root.join(parent)).unwrap());
     let sources = folders
         .into_iter()
         .flatten()
         .map(|entry| entry.unwrap().path().join("src"));
     let sources = Vec::from_iter(sources.filter(|source| source.join("lib.rs").exists()));
-    assert!(sources.len() >= 7, "{sources:?}");
+    assert!(sources.len() >= 10, "{sources:?}");
     let found = sources
         .iter()
         .map(|source| (source, circles(imports(source))));

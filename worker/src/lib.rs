@@ -11,8 +11,6 @@
 
 #![warn(missing_docs, missing_debug_implementations)]
 
-mod arguments;
-pub mod data;
 mod jobs;
 mod models;
 mod scoring;
@@ -21,6 +19,8 @@ mod scoring;
 pub use anyhow;
 pub use jobs::{Job, run, run_locally};
 pub use models::ModelFile;
+#[doc(inline)]
+pub use poprun_data as data;
 pub use poprun_run::{JobLink, recovery};
 pub use scoring::Scorer;
 pub use scoring::metrics::{ClassMetrics, ErrorMetrics, Metrics};

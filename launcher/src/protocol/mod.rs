@@ -37,7 +37,7 @@ pub(crate) enum ToAgent {
     /// This many bytes of output have been written.
     Written(usize),
     /// The answer to `WantInput`; empty at the end of the input.
-    Input(Vec<u8>),
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
     Heartbeat,
     /// A line for the user, shown by the launcher of another node.
     Note(String),
@@ -63,6 +63,7 @@ pub(crate) enum FromAgent {
     Output {
         instance: u32,
         stream: Stream,
+        #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
     Exited {

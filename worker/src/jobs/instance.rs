@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use popdist::{Communicator, Scheduler};
 use poprun_runtime::{Isa, SessionOptions};
 
-use crate::arguments::positive_count;
+use crate::data::arguments::positive_count;
 use poprun_run::console::{self, Console};
 use poprun_run::recovery::Stopped;
 

@@ -7,7 +7,7 @@ use popdist::Topology;
 use poprun_runtime::{GradientReduction, Graph, Plan, SessionOptions};
 use serde::Serialize;
 
-use crate::arguments::positive_count;
+use crate::data::arguments::positive_count;
 use crate::data::{DataOptions, Target};
 use crate::jobs::options::{OutputOptions, SplitOptions};
 use crate::jobs::train::freeze::Authored;

@@ -66,7 +66,7 @@ impl<'a> Scorer<'a> {
         );
         let tensor = match target {
             Target::Classes(_) => logits(graph)?.0,
-            Target::Values(_) => first_output(graph)?,
+            _ => first_output(graph)?,
         };
         let output = Column::new(graph, tensor)?;
         ensure!(

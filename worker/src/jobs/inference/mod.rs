@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use poprun_runtime::Graph;
 
-use crate::arguments::positive_count;
+use crate::data::arguments::positive_count;
 use crate::data::{DataOptions, DataSet, Needs};
 use crate::jobs::instance::Instance;
 use crate::jobs::options::OutputOptions;
@@ -64,13 +64,9 @@ impl CommonOptions {
                 let name = model.name();
                 let train = self.data.load_splits(&Needs::default())?.train;
                 let outputs = train.target().context("the data has no labels")?.width();
-                let data = load_data(
-                    &self.data,
-                    &Needs {
-                        outputs: Some(outputs),
-                        ..train.needs(&Needs::default())
-                    },
-                )?;
+                let mut needs = train.needs(&Needs::default());
+                needs.outputs = Some(outputs);
+                let data = load_data(&self.data, &needs)?;
                 instance.console.warn(format_args!(
                     "{name} is untrained: for a trained model, give --model its run folder"
                 ));

@@ -21,7 +21,7 @@ pub enum Format {
 
 impl Format {
     pub fn of(path: &Path) -> Option<Self> {
-        match &*crate::data::formats::extension(path) {
+        match &*crate::data::listing::extension(path) {
             "npy" => Some(Self::Npy),
             "npz" => Some(Self::Npz),
             "csv" => Some(Self::Csv),

@@ -23,8 +23,8 @@ use anyhow::{Context, Result, ensure};
 use popdist::shard::Batching;
 use poprun_runtime::{DataFlow, GradientReduction, TrainingSession};
 
-use crate::arguments::word;
 use crate::data::Splits;
+use crate::data::arguments::word;
 use crate::jobs::instance::Instance;
 use crate::scoring::Scorer;
 use feed::Feed;

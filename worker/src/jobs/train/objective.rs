@@ -10,8 +10,8 @@ use poprun_runtime::{
 use super::freeze::{Authored, FreezeOptions};
 use super::half;
 use super::rates::Rates;
-use crate::arguments::{non_negative_number, positive_number, word};
 use crate::data::Target;
+use crate::data::arguments::{non_negative_number, positive_number, word};
 use crate::scoring;
 use poprun_run::recovery::RecoveryOptions;
 
@@ -227,5 +227,6 @@ fn add_loss(builder: &mut Builder, prediction: TensorId, target: Target) -> Resu
             let values = builder.input("loss:targets", DType::F32, &[rows, width])?;
             builder.mse_loss(x, values, Reduction::Mean)?
         }
+        other => anyhow::bail!("there is no loss for {other:?}"),
     })
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::objective::ObjectiveOptions;
 use super::rules::BatchNorm;
 use super::schedule::Decay;
-use crate::arguments::{positive_count, word};
+use crate::data::arguments::{positive_count, word};
 use crate::data::{DataOptions, Splits};
 use crate::jobs::options::{OutputOptions, SplitOptions};
 use crate::models::BuiltIn;

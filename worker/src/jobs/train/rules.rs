@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 
-use crate::arguments::word;
+use crate::data::arguments::word;
 
 const VERSION_NOTE: &str = "rules";
 const BATCH_NORM_NOTE: &str = "batch_norm";

@@ -17,7 +17,7 @@ use self::options::Weights;
 pub(crate) use self::run_info::RunInfo;
 use super::keras;
 use crate::data::bytes::Bytes;
-use crate::data::formats::extension;
+use crate::data::listing::extension;
 use crate::data::{Channels, DataOptions, DataSet, InputNeed, Needs, Schema, Task, listed_up_to};
 use crate::scoring::{self, Column, Ending, Scores};
 use poprun_run::files::tensors;
@@ -163,18 +163,14 @@ impl ModelFile {
     }
 
     fn input_needs(&self) -> impl Iterator<Item = InputNeed> {
-        self.model
-            .inputs()
-            .iter()
-            .enumerate()
-            .map(|(index, port)| InputNeed {
-                name: port.name().into(),
-                shape: port.shape().iter().skip(1).copied().collect(),
-                channels: self
-                    .channels
-                    .or(self.schema().and_then(|schema| schema.channels(index))),
-                integer: !port.dtype().is_float(),
-            })
+        self.model.inputs().iter().enumerate().map(|(index, port)| {
+            let mut need = InputNeed::new(port.name(), &[]);
+            need.shape = port.shape().iter().skip(1).copied().collect();
+            let stored = self.schema().and_then(|schema| schema.channels(index));
+            need.channels = self.channels.or(stored);
+            need.integer = !port.dtype().is_float();
+            need
+        })
     }
 
     /// Loads the test split to fit the model, with labels that are checked against its outputs.

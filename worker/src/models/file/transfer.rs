@@ -7,7 +7,7 @@ use popdist::Communicator;
 
 use super::{ModelFile, ModelOptions};
 use crate::data::bytes::Bytes;
-use crate::data::formats::extension;
+use crate::data::listing::extension;
 use poprun_run::folder as run_folder;
 
 impl ModelFile {

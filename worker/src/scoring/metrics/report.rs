@@ -98,6 +98,7 @@ impl Tally {
                     ..blank
                 }
             }
+            other => anyhow::bail!("there are no metrics for {other:?}"),
         })
     }
 

@@ -1,0 +1,148 @@
+//! What passes between a reader and the rest: its request, and the split as the files hold it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use unicode_normalization::UnicodeNormalization;
+
+use super::array::Array;
+use super::bytes::Spool;
+use super::excerpt;
+use super::image::ImageFiles;
+use super::number::{ByteOrder, Element};
+use super::options::DataOptions;
+use super::preparation::Channels;
+use super::schema::{Columns, Needs};
+
+/// The most classes that a data set may have.
+pub const CLASSES_MAX: usize = 1 << 17;
+
+/// What a reader is asked for.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub options: &'a DataOptions,
+    pub needs: &'a Needs,
+    /// If this is false, labels that are missing or unreadable are no error.
+    pub labelled: bool,
+}
+
+pub fn refuse_label_option(request: Request, data: &str) -> Result<()> {
+    ensure!(
+        request.options.label.is_none(),
+        "--label names a column or an array, and {data} have neither"
+    );
+    Ok(())
+}
+
+pub struct RawSplit {
+    /// Where it is from, for messages.
+    pub origin: String,
+    pub inputs: Vec<RawInput>,
+    pub labels: Option<RawLabels>,
+    pub columns: Option<Columns>,
+    pub warnings: Vec<String>,
+}
+
+impl RawSplit {
+    pub fn new(origin: impl ToString, inputs: Vec<RawInput>, labels: Option<RawLabels>) -> Self {
+        Self {
+            origin: origin.to_string(),
+            inputs,
+            labels,
+            columns: None,
+            warnings: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub enum RawInput {
+    /// Numbers, with their channel order where the format fixes it.
+    Array(Array, Option<Channels>),
+    Files(Arc<ImageFiles>),
+}
+
+impl RawInput {
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Array(array, _) => array.rows(),
+            Self::Files(files) => files.len(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct RawLabels {
+    /// Where they are, for messages.
+    pub origin: String,
+    pub array: Array,
+    /// Where labels are text, the names that `array` indexes.
+    pub names: Option<Vec<String>>,
+    /// Whether the format numbers the classes in the order of `names`.
+    pub names_in_class_order: bool,
+}
+
+impl RawLabels {
+    pub fn new(origin: impl ToString, array: Array) -> Self {
+        Self {
+            origin: origin.to_string(),
+            array,
+            names: None,
+            names_in_class_order: false,
+        }
+    }
+}
+
+/// Collects text labels, one sample at a time.
+#[derive(Default)]
+pub struct TextLabels {
+    numbers: HashMap<String, u32>,
+    names: Vec<String>,
+    rows: Spool,
+}
+
+impl TextLabels {
+    pub fn push(&mut self, name: &str) -> Result<()> {
+        // macOS spells é in a file name as two code points, and most other systems as one.
+        let composed = (!name.is_ascii()).then(|| name.nfc().collect::<String>());
+        let name = composed.as_deref().unwrap_or(name);
+        if !self.numbers.contains_key(name) {
+            ensure!(
+                self.names.len() < CLASSES_MAX,
+                "there are over {CLASSES_MAX} classes"
+            );
+            self.numbers.insert(name.into(), self.names.len() as u32);
+            self.names.push(name.into());
+        }
+        self.rows.push(&self.numbers[name].to_le_bytes())
+    }
+
+    pub fn finish(self, origin: impl ToString) -> Result<RawLabels> {
+        let bytes = self.rows.finish()?;
+        let array = Array::new(&bytes, Element::U32, ByteOrder::Little, &[bytes.len() / 4])?;
+        Ok(RawLabels {
+            names: Some(self.names),
+            ..RawLabels::new(origin, array)
+        })
+    }
+}
+
+/// Keeps two class names from becoming one where their bytes are not valid text.
+#[derive(Default)]
+pub struct Spellings(HashMap<String, Vec<u8>>);
+
+impl Spellings {
+    /// Notes that `bytes` were read as `name`, which no other bytes may have been.
+    pub fn check(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        match self.0.get(name) {
+            Some(earlier) => ensure!(
+                earlier == bytes,
+                "two classes both read as {:?}, because a name is not valid UTF-8: rename them",
+                excerpt(name)
+            ),
+            None => drop(self.0.insert(name.into(), bytes.into())),
+        }
+        Ok(())
+    }
+}
