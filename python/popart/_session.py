@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from popdist._arrays import Array, buffer
+from popdist._arrays import Array
 
 from popart import _optimizers, _options
 from popart._data_flow import (
@@ -143,12 +143,11 @@ class Session:
                 f"the session has no input or anchor {unknown}; its inputs are "
                 f"{list(self._inputs)}, and its anchors {list(self._anchors)}"
             ) from None
-        for (_, port), array in outputs:
-            port.check_output(array)
+        filled = {index: port.as_output(array) for (index, port), array in outputs}
         self._device_is_host = False
         self._native.run(
-            [(name, buffer(array)) for name, array in inputs.items()],
-            [(index, buffer(array)) for (index, _), array in outputs],
+            [(name, memory) for name, (_, memory) in inputs.items()],
+            [(index, memory) for index, (_, memory) in filled.items()],
         )
 
     def weightsFromHost(self) -> None:

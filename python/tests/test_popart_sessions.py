@@ -175,6 +175,20 @@ def test_stochastic_rounding_follows_the_seed_and_is_equal_on_all_replicas():
     assert results[0] == results[1] != results[2]
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_array_that_is_filled_again_gives_its_new_values(dtype):
+    builder = popart.Builder()
+    x = builder.addInputTensor("INT32", [2], "x")
+    doubled = builder.aiOnnx.add([x, x])
+    scoring = session(builder, [doubled])
+    values, anchors = np.zeros(2, dtype), scoring.initAnchorArrays()
+    step_io = popart.PyStepIO({x: values}, anchors)
+    for value in (1, 5):
+        values[:] = value
+        scoring.run(step_io)
+        assert anchors[doubled].tolist() == [2 * value] * 2
+
+
 def test_setting_the_seed_again_repeats_the_dropout_masks():
     builder = popart.Builder()
     x = builder.addInputTensor("FLOAT", [100], "x")
