@@ -7,10 +7,11 @@ import re
 import subprocess
 import sys
 from functools import partial
+from statistics import median
 
-from harness import ROOT, Command, binary, example, hardware, medians, print_table
+from harness import ROOT, Command, binary, example, hardware, print_table, take_turns
 
-STEPS, ROUNDS, LEAST_SHARE = 1000, 5, 0.9
+STEPS, ROUNDS, LEAST_SHARE = 400, 31, 0.9
 
 
 def speed(instances: int, program: Command) -> float:
@@ -26,19 +27,16 @@ def main() -> None:
         "Rust": [example("classifier_loop")],
     }
     print(f"{hardware()}\n")
-    speeds = {
-        f"{instances}×{4 // instances}": medians(
-            {name: partial(speed, instances, program) for name, program in programs.items()}, ROUNDS
-        )
-        for instances in (1, 2)
-    }
-    shares = {layout: both["Python"] / both["Rust"] for layout, both in speeds.items()}
-    rows = [
-        [layout, f"{both['Python']:,.0f}", f"{both['Rust']:,.0f}", f"{shares[layout]:.2f}×"]
-        for layout, both in speeds.items()
-    ]
+    rows, shares = [], []
+    for instances in (1, 2):
+        contenders = {name: partial(speed, instances, it) for name, it in programs.items()}
+        python, rust = take_turns(contenders, ROUNDS).values()
+        # A core's speed changes from second to second, so each run is set against its neighbour.
+        shares.append(median(ours / theirs for ours, theirs in zip(python, rust, strict=True)))
+        speeds = [f"{median(runs):,.0f}" for runs in (python, rust)]
+        rows.append([f"{instances}×{4 // instances}", *speeds, f"{shares[-1]:.2f}×"])
     print_table(["samples/s", "Python", "Rust", "ratio"], rows)
-    sys.exit(min(shares.values()) < LEAST_SHARE)
+    sys.exit(min(shares) < LEAST_SHARE)
 
 
 if __name__ == "__main__":

@@ -55,13 +55,19 @@ def main() -> None:
     session.prepareDevice()
     session.weightsFromHost()
     anchors = session.initAnchorArrays()
+    batch = np.empty((popdist.getNumLocalReplicas(), BATCH_SIZE, FEATURES), np.float32)
+    answers = np.empty(batch.shape[:2], np.int32)
+    step_io = popart.PyStepIO({x: batch, labels: answers}, anchors)
 
     # A replica's samples depend on the step and its own number, not on the instance that holds it.
     order = popdist.shard.TrainingOrder(SAMPLES, BATCH_SIZE, drop_remainder=True)
     started = time.perf_counter()
     for step in range(steps):
         rows = np.array(order.batches(step))
-        session.run(popart.PyStepIO({x: samples[rows], labels: classes[rows]}, anchors))
+        # With the default mode, NumPy would fill a new array and then copy that.
+        samples.take(rows, axis=0, out=batch, mode="clip")
+        classes.take(rows, out=answers, mode="clip")
+        session.run(step_io)
     speed = steps * order.samples_in_step(0) / (time.perf_counter() - started)
 
     session.weightsToHost()
