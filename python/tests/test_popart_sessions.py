@@ -300,7 +300,7 @@ def test_other_threads_go_on_during_a_run():
 
 
 def test_the_example_has_one_hash_on_any_layout():
-    script = [sys.executable, ROOT / "examples/popart_training.py", 20]
+    script = [sys.executable, ROOT / "examples/popart_training.py", 300]
     outputs = [run_job(*launcher(instances, 4), *script) for instances in (1, 2, 3)]
     assert len({output.split("weights_sha256")[1].strip() for output in outputs}) == 1
-    assert float(outputs[0].split("loss")[1].split()[0]) < np.log(10) - 0.1
+    assert float(outputs[0].split("loss")[1].split()[0]) < np.log(10) / 2

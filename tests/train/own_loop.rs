@@ -56,7 +56,7 @@ fn the_recoverable_example_survives_a_kill_and_a_signal() {
     job.wait_for_output("resuming from step", 1);
     sandbox.await_checkpoint(&mut job, "run", sandbox.saved_step("run") + 1);
     job.signal(Signal::SIGTERM);
-    job.finish().exits_with(143).says("with Existing::Resume");
+    job.finish().exits_with(143).says("stopped after step");
 
     let stopped_at = sandbox.saved_step("run");
     assert!(stopped_at > killed_at);
