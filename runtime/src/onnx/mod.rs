@@ -167,6 +167,20 @@ impl Op {
         }
     }
 
+    /// Whether its inputs after the first are a layer's weight, bias and statistics.
+    fn is_layer(&self) -> bool {
+        matches!(
+            &*self.op_type,
+            "BatchNormalization"
+                | "Conv"
+                | "Gemm"
+                | "InstanceNormalization"
+                | "LayerNormalization"
+                | "MatMul"
+                | "PRelu"
+        )
+    }
+
     fn is_set(&self, flag: &str) -> bool {
         self.number(flag).is_some_and(|value| value != 0.0)
     }

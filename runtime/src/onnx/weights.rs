@@ -50,15 +50,8 @@ impl Model {
         let products = self.ops.iter().filter(|op| op.op_type == "MatMul");
         let products: HashSet<_> = products.map(Op::output).collect();
         let layers = self.ops.iter().filter(|op| match &op.op_type[..] {
-            "BatchNormalization"
-            | "Conv"
-            | "Gemm"
-            | "InstanceNormalization"
-            | "LayerNormalization"
-            | "MatMul"
-            | "PRelu" => true,
             "Add" => op.inputs.iter().any(|name| products.contains(&**name)),
-            _ => false,
+            _ => op.is_layer(),
         });
         layers
             .flat_map(|op| &op.inputs)

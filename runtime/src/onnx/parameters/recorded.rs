@@ -314,13 +314,7 @@ impl<'a> Records<'a> {
 /// What an op of a layer reads in `slot`: 0 is the weight, 1 the bias, and 2 and 3 the statistics.
 fn role(op: &Op, slot: usize) -> Option<usize> {
     match &*op.op_type {
-        "BatchNormalization"
-        | "Conv"
-        | "Gemm"
-        | "InstanceNormalization"
-        | "LayerNormalization"
-        | "MatMul"
-        | "PRelu" => slot.checked_sub(1),
+        _ if op.is_layer() => slot.checked_sub(1),
         "Mul" => Some(0),
         "Add" => Some(1),
         _ => None,
