@@ -60,7 +60,8 @@ impl Model {
         if self.outputs.iter().all(|port| port.declared) {
             return Ok(self.outputs.clone());
         }
-        let [first, second] = TRIAL_SIZES.map(|sizes| {
+        let has_open_sizes = self.inputs.iter().any(|port| port.shape.contains(&None));
+        let trial = |sizes: [usize; 2]| {
             let shape = |port: &Port| {
                 let axes = port.shape.iter().enumerate();
                 axes.map(|(axis, size)| size.unwrap_or(sizes[axis.min(1)]))
@@ -73,15 +74,16 @@ impl Model {
                     "its inputs have too many symbolic sizes to work out its outputs' shapes"
                 );
             }
-            let has_open_sizes = self.inputs.iter().any(|port| port.shape.contains(&None));
             self.graph(&shapes).map_err(|error| match has_open_sizes {
                 true => error.within(format_args!(
                     "trying inputs of {shapes:?} to work out the outputs' shapes"
                 )),
                 false => error,
             })
-        });
-        let (first, second) = (first?, second?);
+        };
+        let first = trial(TRIAL_SIZES[0])?;
+        let second = has_open_sizes.then(|| trial(TRIAL_SIZES[1])).transpose()?;
+        let second = second.as_ref().unwrap_or(&first);
         let declare = |(index, port): (usize, &Port)| {
             let one = first.info(first.outputs()[index])?;
             let other = second.info(second.outputs()[index])?;
