@@ -40,6 +40,17 @@ impl Memory<'_> {
                     self.combine(source, source.shifted(pitch), kernel);
                 }
             }
+            Local::Absorb {
+                first,
+                pitch,
+                rows,
+                target,
+            } => {
+                for row in 0..rows {
+                    let (source, target) = self.pair(first.shifted(row * pitch), target);
+                    kernel.combine(target, source, Left::Target);
+                }
+            }
             Local::Replicate {
                 source,
                 first,

@@ -27,7 +27,7 @@ pub use self::{
 };
 use self::{
     plan::{Local, Region},
-    ring::{Reach, Ring},
+    ring::{Reach, Ring, Work},
 };
 use crate::{Result, element::Left};
 
@@ -41,6 +41,10 @@ pub enum Collective<'a> {
     /// Leaves the total in every row.
     AllReduce {
         rows: Rows,
+        elements: usize,
+    },
+    /// Reads one row for each local member from the input, and leaves the total in the output.
+    AllReduceFromInput {
         elements: usize,
     },
     /// Cuts the buffer into one slice for each instance, and leaves the total of slice p with the
@@ -118,12 +122,17 @@ pub fn plan(
     match collective {
         Collective::Barrier => agree(planner, team),
         Collective::AllReduce { rows, elements } => return algorithms.all_reduce(rows, elements),
+        Collective::AllReduceFromInput { elements } => {
+            let (whole, pitch) = (0..elements, elements * element_bytes);
+            let rows = Rows { start: 0, pitch };
+            return algorithms.ring(rows, &[whole], Work::ReduceFromInput, Reach::Everyone);
+        }
         Collective::ReduceScatter { elements } => return algorithms.reduce_scatter(elements),
         Collective::ReduceScatterSegments { rows, segments } => {
-            return algorithms.ring(rows, segments, true, Reach::Stay);
+            return algorithms.ring(rows, segments, Work::ReduceInPlace, Reach::Stay);
         }
         Collective::AllGatherSegments { segments } => {
-            return algorithms.ring(Rows::SINGLE, segments, false, Reach::Everyone);
+            return algorithms.ring(Rows::SINGLE, segments, Work::PassOn, Reach::Everyone);
         }
         Collective::AllGather(blocks) => {
             return algorithms.all_gather(Region::Output, |p| blocks.boundary(p));
@@ -177,7 +186,7 @@ impl Algorithms<'_, '_> {
             self.gather_and_fold(rows, bytes);
         } else {
             let whole = 0..elements;
-            return self.ring(rows, &[whole], true, Reach::Everyone);
+            return self.ring(rows, &[whole], Work::ReduceInPlace, Reach::Everyone);
         }
         Ok(())
     }
@@ -187,7 +196,12 @@ impl Algorithms<'_, '_> {
             return self.all_reduce(Rows::SINGLE, elements);
         }
         let whole = 0..elements;
-        self.ring(Rows::SINGLE, &[whole], true, Reach::NextInstance)
+        self.ring(
+            Rows::SINGLE,
+            &[whole],
+            Work::ReduceInPlace,
+            Reach::NextInstance,
+        )
     }
 
     /// With two members, each sends its whole buffer and combines what arrives straight into it.
@@ -266,7 +280,7 @@ impl Algorithms<'_, '_> {
         &mut self,
         rows: Rows,
         segments: &[Range<usize>],
-        reduce: bool,
+        work: Work,
         reach: Reach,
     ) -> Result<()> {
         // An empty slice sends nothing round the ring, not even a header, so the members have to
@@ -279,7 +293,7 @@ impl Algorithms<'_, '_> {
             team: self.team,
             rows,
             element_bytes: self.element_bytes,
-            reduce,
+            work,
             reach,
         };
         ring.plan(self.planner, segments)

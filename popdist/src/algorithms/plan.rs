@@ -97,6 +97,14 @@ pub enum Local {
         pitch: usize,
         rows: usize,
     },
+    /// Combines `first` and the rows after it, `rows` in all, into `target`, which is the left
+    /// operand. The rows stay as they are.
+    Absorb {
+        first: Span,
+        pitch: usize,
+        rows: usize,
+        target: Span,
+    },
     /// Copies `source` to `first` and the rows after it, `rows` in all.
     Replicate {
         source: Span,

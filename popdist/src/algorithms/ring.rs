@@ -47,12 +47,21 @@ pub enum Reach {
     Everyone,
 }
 
+/// What the ring does with the rows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    /// They hold finished totals, which are only passed on.
+    PassOn,
+    ReduceInPlace,
+    /// They lie in the input and stay as they are. The output is one row.
+    ReduceFromInput,
+}
+
 pub struct Ring<'a> {
     pub team: &'a Team,
     pub rows: Rows,
     pub element_bytes: usize,
-    /// Whether the rows still have to be reduced. If not, the ring only passes on finished totals.
-    pub reduce: bool,
+    pub work: Work,
     pub reach: Reach,
 }
 
@@ -102,8 +111,13 @@ impl Ring<'_> {
                     let elements = part(&segments[column.segment], slice, team.members());
                     let piece = part(&elements, column.index, column.count);
                     let bytes = piece.start * self.element_bytes..piece.end * self.element_bytes;
-                    if !bytes.is_empty() {
-                        self.plan_hop(planner, hop, slice - origin.start, bytes);
+                    let start_row = slice - origin.start;
+                    match self.work {
+                        _ if bytes.is_empty() => {}
+                        Work::ReduceFromInput => {
+                            self.plan_hop_from_input(planner, hop, start_row, bytes);
+                        }
+                        _ => self.plan_hop(planner, hop, start_row, bytes),
                     }
                 }
             }
@@ -118,7 +132,7 @@ impl Ring<'_> {
         let last_row = team.local_members() - 1;
         let complete_at = team.size() - usize::from(start_row == 0);
         let final_hop = complete_at + self.onward_hops();
-        if hop > final_hop || (!self.reduce && hop < complete_at) {
+        if hop > final_hop || (self.work == Work::PassOn && hop < complete_at) {
             return;
         }
         let held_in = match hop {
@@ -129,7 +143,7 @@ impl Ring<'_> {
         let steps_needed = if hop > complete_at {
             planner.receive(team.peer(team.behind(1)), row(0), None);
             true
-        } else if self.reduce {
+        } else if self.work == Work::ReduceInPlace {
             self.plan_reduction(planner, hop, start_row, held_in, &bytes)
         } else {
             false
@@ -181,6 +195,48 @@ impl Ring<'_> {
             });
         }
         hop > 0 || last > first
+    }
+
+    /// [`Self::plan_hop`] for rows that must stay as they are: the piece grows in the output.
+    fn plan_hop_from_input(
+        &self,
+        planner: &mut Planner,
+        hop: usize,
+        start_row: usize,
+        bytes: Range<usize>,
+    ) {
+        let (team, pitch) = (self.team, self.rows.pitch);
+        let row = |row: usize| Region::Input.span(bytes.clone()).shifted(row * pitch);
+        let total = Region::Output.span(bytes.clone());
+        let complete_at = team.size() - usize::from(start_row == 0);
+        let final_hop = complete_at + self.onward_hops();
+        let next = (hop < final_hop && team.size() > 1).then(|| team.peer(team.ahead(1)));
+        let rows = match hop {
+            _ if hop > final_hop => return,
+            _ if hop > complete_at => 0..0,
+            0 => start_row + 1..team.local_members(),
+            _ if hop == team.size() => 0..start_row,
+            _ => 0..team.local_members(),
+        };
+        match (hop, next) {
+            (0, Some(next)) if rows.is_empty() => {
+                return planner.send_at_once(next, row(start_row));
+            }
+            (0, _) => planner.copy(row(start_row), total),
+            _ if team.size() > 1 => planner.receive(team.peer(team.behind(1)), total, None),
+            _ => {}
+        }
+        if !rows.is_empty() {
+            planner.local(Local::Absorb {
+                first: row(rows.start),
+                pitch,
+                rows: rows.len(),
+                target: total,
+            });
+        }
+        if let Some(next) = next {
+            planner.send(next, total);
+        }
     }
 
     fn onward_hops(&self) -> usize {

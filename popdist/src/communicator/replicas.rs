@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{
     Communicator,
@@ -83,6 +83,51 @@ impl Communicator {
             })
         })?;
         finish(rows, reduction, shape.size);
+        Ok(())
+    }
+
+    /// [`all_reduce_replicas`](Self::all_reduce_replicas) over all replicas, with the same bits,
+    /// for `rows` that must outlast a call that fails. `total` is as long as one row.
+    ///
+    /// ```
+    /// use popdist::{Communicator, Config, Reduction, Topology};
+    ///
+    /// let communicator = Communicator::connect(Config::new(Topology::new(1, 2, 0)?))?;
+    /// let mut total = [0; 2];
+    /// communicator.all_reduce_replicas_into(&[1, 2, 30, 40], &mut total, Reduction::Sum)?;
+    /// assert_eq!(total, [31, 42]);
+    /// # Ok::<(), popdist::Error>(())
+    /// ```
+    pub fn all_reduce_replicas_into<T: Element>(
+        &self,
+        rows: &[T],
+        total: &mut [T],
+        reduction: Reduction,
+    ) -> Result<()> {
+        let everyone = ReplicaSet {
+            first: 0,
+            stride: 1,
+            size: self.topology().num_total_replicas(),
+        };
+        self.learn(everyone)?;
+        let elements = self.row_length(rows.len(), self.topology().num_local_replicas())?;
+        self.require(total.len() == elements, || {
+            format!(
+                "the total has {} elements, and a row {elements}",
+                total.len()
+            )
+        })?;
+        let request = Request {
+            call: reducing::<T>(Kind::AllReduceReplicasInto, elements, reduction),
+            input: cast_slice(rows),
+            output: cast_slice_mut(total),
+            only: None,
+        };
+        self.run(request, |planner, teams| {
+            let collective = Collective::AllReduceFromInput { elements };
+            algorithms::plan(planner, teams.of(everyone), size_of::<T>(), collective)
+        })?;
+        finish(total, reduction, everyone.size);
         Ok(())
     }
 

@@ -30,9 +30,10 @@ pub enum Kind {
     BroadcastValue,
     GatherValues,
     AllGatherValues,
+    AllReduceReplicasInto,
 }
 
-const KINDS: [(Kind, &str); 16] = [
+const KINDS: [(Kind, &str); 17] = [
     (Kind::Barrier, "barrier"),
     (Kind::AllReduce, "all_reduce"),
     (Kind::ReduceScatter, "reduce_scatter"),
@@ -49,6 +50,7 @@ const KINDS: [(Kind, &str); 16] = [
     (Kind::BroadcastValue, "broadcast_value"),
     (Kind::GatherValues, "gather_values"),
     (Kind::AllGatherValues, "all_gather_values"),
+    (Kind::AllReduceReplicasInto, "all_reduce_replicas_into"),
 ];
 
 /// What all members of a collective must agree on.
@@ -147,7 +149,9 @@ impl fmt::Display for Call {
             Kind::Barrier | Kind::AllGatherValues => write!(f, "{name}()"),
             Kind::BroadcastValue | Kind::GatherValues => write!(f, "{name}(root {argument})"),
             Kind::AllGatherUneven => write!(f, "{name}({})", self.data_type),
-            Kind::AllReduce | Kind::ReduceScatter => write!(f, "{name}({data}, {reduction})"),
+            Kind::AllReduce | Kind::ReduceScatter | Kind::AllReduceReplicasInto => {
+                write!(f, "{name}({data}, {reduction})")
+            }
             Kind::AllGather | Kind::AllToAll | Kind::Message => write!(f, "{name}({data})"),
             Kind::Broadcast | Kind::Gather | Kind::Scatter => {
                 write!(f, "{name}({data}, root {argument})")

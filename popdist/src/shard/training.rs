@@ -47,7 +47,8 @@ impl Batching {
 #[derive(Clone, Copy, Debug)]
 pub struct TrainingOrder {
     samples: usize,
-    seed: u64,
+    /// `None` keeps the data set's own order.
+    seed: Option<u64>,
     batching: Batching,
     global_batch: usize,
     steps_per_epoch: u64,
@@ -87,11 +88,16 @@ impl TrainingOrder {
         }
         Ok(Self {
             samples,
-            seed,
+            seed: Some(seed),
             batching,
             global_batch,
             steps_per_epoch: steps as u64,
         })
+    }
+
+    /// The same steps, with every epoch in the data set's own order.
+    pub fn unshuffled(self) -> Self {
+        Self { seed: None, ..self }
     }
 
     /// The steps in each epoch, at least 1.
@@ -124,8 +130,9 @@ impl TrainingOrder {
         let offset = (accumulation_index * batching.replicas + replica) * batching.batch_size;
         let start = self.start_of(step).saturating_add(offset).min(self.samples);
         let rows = batching.batch_size.min(self.samples - start);
-        let permutation = Permutation::new(self.samples, self.seed, self.epoch_of(step));
-        (start..start + rows).map(move |position| permutation.get(position))
+        let shuffle = |seed| Permutation::new(self.samples, seed, self.epoch_of(step));
+        let permutation = self.seed.map(shuffle);
+        (start..start + rows).map(move |at| permutation.map_or(at, |order| order.get(at)))
     }
 
     fn start_of(&self, step: u64) -> usize {
@@ -157,6 +164,14 @@ mod tests {
         }
         let permutation = Permutation::new(55, 9, 1);
         assert!(seen.into_iter().eq((0..55).map(|at| permutation.get(at))));
+    }
+
+    #[test]
+    fn an_unshuffled_epoch_counts_up() {
+        let order = TrainingOrder::new(55, 9, BATCHING).unwrap().unshuffled();
+        let slots = (3..6).flat_map(|step| (0..8).map(move |slot| (step, slot)));
+        let seen = slots.flat_map(|(step, slot)| order.micro_batch(step, slot / 4, slot % 4));
+        assert!(seen.eq(0..55));
     }
 
     #[test]

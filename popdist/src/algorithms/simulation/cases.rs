@@ -70,6 +70,7 @@ impl Case {
         let over_replicas = [
             AllReduce,
             AllReduce,
+            AllReduceReplicasInto,
             ReduceScatterSegments,
             AllGatherSegments,
         ];
@@ -128,6 +129,9 @@ impl Case {
         let blank = |rows| vec![f32::NAN; rows * elements];
         let (collective, input, output): (_, Vec<f32>, Vec<f32>) = match self.kind {
             Kind::AllReduce => (Collective::AllReduce { rows, elements }, vec![], own()),
+            Kind::AllReduceReplicasInto => {
+                (Collective::AllReduceFromInput { elements }, own(), blank(1))
+            }
             Kind::ReduceScatter => (Collective::ReduceScatter { elements }, vec![], own()),
             Kind::ReduceScatterSegments => (
                 Collective::ReduceScatterSegments { rows, segments },
@@ -191,6 +195,7 @@ impl Case {
             let local = self.topology().replicas_of(me);
             match self.kind {
                 Kind::AllReduce => vec![(0, total.repeat(local.len()))],
+                Kind::AllReduceReplicasInto => vec![(0, total.clone())],
                 Kind::ReduceScatter => vec![(self.slice(&whole, me).start, self.total(&whole, me))],
                 Kind::ReduceScatterSegments | Kind::AllGatherSegments => {
                     self.expected_slices(local)
