@@ -31,6 +31,11 @@ pub enum Error {
     /// [`Config::interrupt`](crate::Config::interrupt) ended the wait.
     #[error("interrupted while waiting for other instances")]
     Interrupted,
+    /// This communicator's generation has ended, for the reason given, and the job goes on:
+    /// [`rejoin`](crate::Communicator::rejoin) it. Only a program that has called
+    /// [`start_healing`](crate::Communicator::start_healing) gets this.
+    #[error("the job's instances have changed: {0}")]
+    Regrouping(String),
 }
 
 impl Error {

@@ -28,6 +28,9 @@
 //! No call returns a result unless all members made the same call. If they disagree, or one dies
 //! or stays away, every instance gets an [`Error::Failed`] that names the cause.
 //!
+//! A program that calls [`Communicator::start_healing`] outlives a lost instance: the others get
+//! [`Error::Regrouping`], divide its replicas among them, and go on.
+//!
 //! # Security
 //!
 //! Each connection proves that it knows the job's [`Secret`]. Traffic is not encrypted.
@@ -51,9 +54,12 @@ pub mod framing;
 #[doc(hidden)]
 pub mod fuzzing;
 mod group;
+mod handover;
 mod mutex;
 mod net;
 mod protocol;
+#[cfg(test)]
+mod random;
 mod session;
 pub mod shard;
 mod topology;
@@ -65,6 +71,7 @@ pub use element::{Element, Reduction};
 pub use error::{Error, Failure, FailureKind, Result};
 pub use group::{ReplicaGroup, ReplicaSet};
 pub use half::{bf16, f16};
+pub use handover::Handover;
 pub use topology::Topology;
 
 /// Joins the job that the environment describes, and returns once all its instances have.

@@ -13,8 +13,11 @@ use crate::{
 };
 
 impl Communicator {
-    /// Returns once every member has called it.
+    /// Returns once every member has called it, or at once in a [newcomer](Self::is_newcomer).
     pub fn barrier(&self) -> Result<()> {
+        if self.is_newcomer() {
+            return self.check();
+        }
         let call = Call::new(Kind::Barrier, DataType::U8, 0);
         self.collective(call, Collective::Barrier, &[], &mut [])
     }

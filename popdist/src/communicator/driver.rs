@@ -180,8 +180,8 @@ impl Driver<'_> {
             .status
             .poll_interrupt()
             .map_err(|error| session.give_up(error))?;
-        let members = || self.peers.iter().map(|&peer| self.lane.members[peer]);
-        let peer = self.lane.members[peer];
+        let members = || self.peers.iter().map(|&peer| self.seat_of(peer));
+        let peer = self.seat_of(peer);
         if stall.waited.is_zero() {
             let is_everyone = self.peers.len() == session.peers.len();
             session.tell(ToCoordinator::Waiting(Wait {
@@ -232,9 +232,9 @@ impl Driver<'_> {
     #[cold]
     fn fail_with(&self, fault: Fault) -> Error {
         self.fail(match fault {
-            Fault::Closed { peer } => self.death_of(self.lane.members[peer]),
+            Fault::Closed { peer } => self.death_of(self.seat_of(peer)),
             Fault::Mismatch { peer, theirs } => {
-                let (me, peer) = (self.session.index(), self.lane.members[peer]);
+                let (me, peer) = (self.session.seat(), self.seat_of(peer));
                 let message = match Call::decode(&theirs) {
                     Some(theirs) => disagreement([(me, self.call), (peer, theirs)]),
                     None => format!("instance {me} got garbled bytes from instance {peer}"),
@@ -252,6 +252,10 @@ impl Driver<'_> {
     }
 
     fn fail(&self, failure: Failure) -> Error {
-        Error::Failed(self.session.fail(failure).0)
+        self.session.blame(failure)
+    }
+
+    fn seat_of(&self, peer: usize) -> usize {
+        self.session.seat_of(self.lane.members[peer])
     }
 }

@@ -139,6 +139,11 @@ impl Lane {
         true
     }
 
+    /// Frees the channels of a generation that has ended, however long its communicators are kept.
+    pub fn close(&self) {
+        lock(&self.engine).channels.0.fill_with(|| None);
+    }
+
     /// Numbers the call, has `make_plan` plan it, and runs the plan.
     pub fn run(
         &self,

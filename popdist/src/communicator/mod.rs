@@ -3,6 +3,7 @@
 mod collectives;
 mod driver;
 mod handle;
+mod healing;
 mod lane;
 mod messages;
 mod replicas;
@@ -61,12 +62,16 @@ impl Job {
 impl Communicator {
     /// Joins the job that `config` describes, and returns once all its instances have.
     pub fn connect(config: Config) -> Result<Self> {
-        let everyone = (0..config.topology.num_instances()).collect();
+        Session::join(config).map(Self::of)
+    }
+
+    fn of(session: Session) -> Self {
+        let everyone = (0..session.config.topology.num_instances()).collect();
         let job = Arc::new(Job {
-            session: Session::join(config)?,
+            session,
             lanes: Mutex::default(),
         });
-        Ok(Self {
+        Self {
             lane: job.lane(LaneKey {
                 purpose: Purpose::Collectives,
                 label: 0,
@@ -74,7 +79,7 @@ impl Communicator {
             }),
             job,
             is_background: false,
-        })
+        }
     }
 
     /// The layout of the whole job, in a subgroup too.
@@ -94,7 +99,7 @@ impl Communicator {
 
     /// What carries the members' data: `none`, `tcp`, `shm` or `shm+tcp`.
     pub fn transport_name(&self) -> &'static str {
-        if self.size() == 1 {
+        if self.size() == 1 || self.is_newcomer() {
             return "none";
         }
         let session = self.session();
@@ -212,7 +217,7 @@ impl Communicator {
     fn report(&self, kind: FailureKind, message: &str) {
         let session = self.session();
         let shortened: String = message.chars().take(REPORT_CHARS_MAX).collect();
-        let (first, is_announced) = session.fail(Failure::new(kind, session.index(), shortened));
+        let (first, is_announced) = session.fail(Failure::new(kind, session.seat(), shortened));
         let is_report = matches!(first.kind, FailureKind::Error | FailureKind::BadInput);
         if !(is_announced && (session.config.launched || is_report)) {
             let line = format!("error: {message}\n");
@@ -258,6 +263,9 @@ impl Communicator {
     fn take_turn(&self) -> Result<()> {
         let session = self.session();
         session.check()?;
+        if session.is_newcomer {
+            return Err(healing::not_admitted(session));
+        }
         if !self.is_background {
             let idle = self.lane.queue.wait_until_idle(&session.status);
             idle.map_err(|error| session.give_up(error))?;

@@ -25,7 +25,7 @@ pub struct Config {
     pub rendezvous: Option<String>,
     /// What every connection must prove that it knows. A job on one host may go without.
     pub secret: Option<Secret>,
-    /// How often the job has restarted. Instances of another generation cannot join.
+    /// The generation with which the job last started. Instances of another start cannot join.
     pub generation: u32,
     /// How data travels between instances.
     pub transport: Transport,
@@ -38,6 +38,9 @@ pub struct Config {
     /// Whether a launcher holds the coordinator. If not, instance 0 does.
     #[doc(hidden)]
     pub launched: bool,
+    /// The lost instance for which the launcher started this process, if it did.
+    #[doc(hidden)]
+    pub replaces: Option<usize>,
     /// Asked about ten times a second by a thread that waits for other instances. If it returns
     /// true, the call ends with [`Error::Interrupted`] and the job fails.
     pub interrupt: Option<fn() -> bool>,
@@ -56,8 +59,15 @@ impl Config {
             collective_timeout: Duration::from_secs(600),
             host_subnet: None,
             launched: false,
+            replaces: None,
             interrupt: None,
         }
+    }
+
+    /// The index by which the launcher and every message name this process. Its index among its
+    /// peers is lower while an instance before it is missing.
+    pub(crate) fn seat(&self) -> usize {
+        self.replaces.unwrap_or(self.topology.instance_index())
     }
 }
 

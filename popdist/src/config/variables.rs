@@ -11,6 +11,7 @@ pub(super) const LOCAL_INSTANCE_INDEX: &str = "POPDIST_LOCAL_INSTANCE_INDEX";
 pub(super) const NUM_LOCAL_INSTANCES: &str = "POPDIST_NUM_LOCAL_INSTANCES";
 pub(super) const LAUNCHED: &str = "POPDIST_LAUNCHED";
 pub(super) const GENERATION: &str = "POPDIST_GENERATION";
+const REPLACES: &str = "POPDIST_REPLACES";
 const NUM_TOTAL_REPLICAS: &str = "POPDIST_NUM_TOTAL_REPLICAS";
 const NUM_IPUS_PER_REPLICA: &str = "POPDIST_NUM_IPUS_PER_REPLICA";
 const RENDEZVOUS: &str = "POPDIST_RENDEZVOUS";
@@ -86,6 +87,9 @@ impl Config {
         let placement = Placement::read(variables)?;
         let mut config = Self::new(topology(variables, &placement)?);
         config.launched = Scheduler::find(variables) == Some(Scheduler::Poprun);
+        if config.launched {
+            config.replaces = variables.parsed(REPLACES)?;
+        }
         config.generation = placement.generation;
         config.secret = variables.text(SECRET).map(Secret::new);
         config.transport = variables.parsed(TRANSPORT)?.unwrap_or_default();
@@ -129,7 +133,9 @@ impl Config {
         let seconds = |duration: Duration| duration.as_secs_f64().to_string();
         let secret = self.secret.as_ref().map_or("", Secret::expose);
         let subnet = self.host_subnet.map(|subnet| subnet.to_string());
+        let replaces = self.replaces.map(|instance| instance.to_string());
         let texts = [
+            (REPLACES, replaces.unwrap_or_default()),
             (RENDEZVOUS, self.rendezvous.clone().unwrap_or_default()),
             (SECRET, secret.to_owned()),
             (TRANSPORT, self.transport.to_string()),

@@ -23,8 +23,11 @@
 //! # }
 //! ```
 
+mod generations;
 mod roster;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -34,6 +37,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use tokio::{sync::mpsc, task::JoinSet};
 
+pub use self::generations::{Loss, Policy};
 use self::server::Server;
 #[cfg(feature = "fuzzing")]
 pub(crate) use self::state::State;
@@ -60,9 +64,22 @@ pub enum Event {
     },
     /// The job has failed, and the instances are being told. It comes at most once.
     Failed(Failure),
+    /// The job goes on without an instance, whose process must now be ended.
+    Lost(Loss),
+    /// A new generation has begun.
+    Regrouped {
+        /// Its number.
+        generation: u32,
+        /// The newcomers among its members.
+        admitted: Vec<usize>,
+        /// The step at which the last one ended, if the program counts steps.
+        step: Option<u64>,
+    },
+    /// The job heals no more, so its newcomers must be ended.
+    HealingEnded,
 }
 
-/// Serves one generation of a job. Dropping it cuts off every instance.
+/// Serves one start of a job, through all its generations. Dropping it cuts off every instance.
 ///
 /// Its clocks leave out time in which this process was stopped.
 pub struct Coordinator {
@@ -122,6 +139,32 @@ impl Coordinator {
     /// rendezvous, now or later.
     pub fn instance_exited(&self, instance: usize) {
         self.server.update(|state| state.exited(instance));
+    }
+
+    /// The next event, if one has come.
+    pub fn try_next_event(&mut self) -> Option<Event> {
+        self.events.try_recv().ok()
+    }
+
+    /// Lets a program that can heal do so. Without this, every loss fails the job.
+    pub fn allow(&self, policy: Policy) {
+        self.server.update(|state| state.allow(policy));
+    }
+
+    /// Asks the job to go on without the instance that `failure` names, and returns whether it
+    /// does. If so, there is one [`Event::Lost`] for that process, from now or from before.
+    pub fn heal(&self, failure: Failure) -> bool {
+        self.server.update(|state| state.heal(failure))
+    }
+
+    /// Keeps a lost instance's place for a newcomer. Returns false if none could be admitted.
+    pub fn expect(&self, instance: usize) -> bool {
+        self.server.update(|state| state.expect(instance))
+    }
+
+    /// The latest step that this generation is known to have begun.
+    pub fn step(&self) -> Option<u64> {
+        self.server.update(|state| state.step())
     }
 
     /// Fails the job, unless it has failed already. Returns once the news is on its way to every

@@ -47,6 +47,14 @@ struct Inner {
     outboxes: Vec<Option<Outbox>>,
 }
 
+impl Inner {
+    /// The connection of a lost instance may linger after a newcomer has taken its place.
+    fn is_current(&self, index: usize, connection: &mpsc::WeakUnboundedSender<Outgoing>) -> bool {
+        let outboxes = self.outboxes[index].as_ref().zip(connection.upgrade());
+        outboxes.is_some_and(|(current, own)| current.same_channel(&own))
+    }
+}
+
 impl Server {
     pub fn new(config: &Config, events: mpsc::UnboundedSender<Event>) -> Result<Self> {
         let salt = random_bytes().map_err(|cause| Error::io("draw a salt", cause))?;
@@ -61,10 +69,11 @@ impl Server {
         })
     }
 
-    pub fn update(&self, change: impl FnOnce(&mut State)) {
+    pub fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut inner = lock(&self.inner);
-        change(&mut inner.state);
+        let result = change(&mut inner.state);
         self.dispatch(&mut inner);
+        result
     }
 
     pub async fn flush(&self) {
@@ -93,15 +102,20 @@ impl Server {
         };
         let index = join.index;
         let (outbox, mut queue) = mpsc::unbounded_channel();
+        let connection = outbox.downgrade();
         if let Err(answer) = self.admit(join, outbox) {
             socket.send(&answer).await.ok();
             return;
         }
         let read = async {
             while let Ok(message) = socket.receive().await {
-                self.update(|state| state.message(index, message));
-                if lock(&self.inner).state.has_said_goodbye(index) {
-                    break;
+                let mut inner = lock(&self.inner);
+                if inner.is_current(index, &connection) {
+                    inner.state.message(index, message);
+                    self.dispatch(&mut inner);
+                    if inner.state.has_said_goodbye(index) {
+                        break;
+                    }
                 }
             }
         };
@@ -119,9 +133,11 @@ impl Server {
             () = write => {}
         }
         let mut inner = lock(&self.inner);
-        inner.outboxes[index] = None;
-        inner.state.closed(index);
-        self.dispatch(&mut inner);
+        if inner.is_current(index, &connection) {
+            inner.outboxes[index] = None;
+            inner.state.closed(index);
+            self.dispatch(&mut inner);
+        }
     }
 
     fn admit(&self, join: Join, outbox: Outbox) -> Result<(), ToInstance> {
@@ -140,6 +156,10 @@ impl Server {
             let (outboxes, message) = match output {
                 Output::To(index, message) => (&inner.outboxes[index..=index], message),
                 Output::All(message) => (&inner.outboxes[..], message),
+                Output::HangUp(index) => {
+                    inner.outboxes[index] = None;
+                    continue;
+                }
                 Output::Event(event) => {
                     self.publish(event);
                     continue;

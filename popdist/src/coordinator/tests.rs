@@ -17,9 +17,10 @@ use crate::{
 
 const INSTANCES: usize = 3;
 
-fn join(index: usize) -> Join {
+pub(super) fn join(index: usize) -> Join {
     Join {
         index,
+        first_on_host: 0,
         settings: Settings {
             instances: INSTANCES,
             replicas: INSTANCES,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::message::Settings;
+use crate::protocol::message::{Settings, Traits};
 
 const NAMED_MAX: usize = 8;
 
@@ -36,4 +36,12 @@ pub fn settings(settings: &Settings) -> String {
         transport,
     } = settings;
     format!("{instances} instances, {replicas} replicas and transport {transport}")
+}
+
+/// The first trait in which `own` departs from the job's.
+pub fn difference(job: &Traits, own: &Traits) -> Option<String> {
+    let mut names = job.keys().chain(own.keys());
+    let name = names.find(|&name| job.get(name) != own.get(name))?;
+    let [theirs, ours] = [job, own].map(|traits| traits.get(name).map_or("none", String::as_str));
+    Some(format!("its {name} is {ours}, and the job's is {theirs}"))
 }

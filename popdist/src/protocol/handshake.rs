@@ -7,7 +7,7 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 const MAGIC: &[u8; 7] = b"popdist";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 pub type Nonce = [u8; 24];
 /// The magic, the version and a nonce.

@@ -1,6 +1,8 @@
 //! The control messages. Each travels as one frame of [`crate::framing`].
+//!
+//! They name an instance by its *seat*, which is the index with which the launcher started it.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,8 @@ use crate::{Failure, Transport};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     pub index: usize,
+    /// The first seat of its host, as the launcher laid them out.
+    pub first_on_host: usize,
     pub settings: Settings,
     pub endpoint: Endpoint,
     pub machine: Machine,
@@ -71,7 +75,47 @@ pub struct Roster {
     /// Makes the keys of channels differ from those of any other job.
     pub salt: [u8; 32],
     pub peers: Vec<Peer>,
+    pub membership: Membership,
 }
+
+/// Who makes up one generation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub generation: u32,
+    pub restarts: u32,
+    /// In the order of their seats.
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub seat: usize,
+    pub first_on_host: usize,
+    pub standing: Standing,
+}
+
+/// What an instance brings to a new generation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Standing {
+    /// It has none of the job's state.
+    Empty,
+    /// It has finished this many operations.
+    Holds(u64),
+    /// It has finished this many operations, and is at a point where it can pass its state on.
+    Admits(u64),
+}
+
+impl Standing {
+    pub fn finished(self) -> Option<u64> {
+        match self {
+            Self::Empty => None,
+            Self::Holds(finished) | Self::Admits(finished) => Some(finished),
+        }
+    }
+}
+
+/// What an instance must have in common with the others, by the names that users know.
+pub type Traits = BTreeMap<String, String>;
 
 /// A call that makes no progress.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,6 +138,15 @@ pub enum ToCoordinator {
     },
     Fail(Failure),
     Goodbye,
+    /// The step that the instance has begun.
+    Step(u64),
+    /// The instance can heal from here on.
+    Heals(Traits),
+    Rejoin(Endpoint, Standing),
+    /// The instance needs no more healing.
+    Finish,
+    /// The instance cannot heal what has happened, for this reason.
+    Abandon(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +159,14 @@ pub enum ToInstance {
     Abort(Failure),
     /// Instance 0 has finished, and takes the coordinator with it.
     Goodbye,
+    /// The job is under way, so this instance has to ask to be admitted.
+    Newcomer,
+    /// This generation has ended, for this reason.
+    Regroup(String),
+    /// A newcomer is ready to be admitted.
+    Awaited,
+    /// Every member has sent `Finish`.
+    Finished,
 }
 
 /// The dialler's first message on a channel between instances.

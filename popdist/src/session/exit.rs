@@ -7,7 +7,7 @@ use std::{
 
 use tokio::sync::mpsc::{UnboundedSender, WeakUnboundedSender};
 
-use super::control::Command;
+use super::command::Command;
 use crate::net::fork::Origin;
 
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);

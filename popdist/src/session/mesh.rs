@@ -16,6 +16,7 @@ use std::{
 };
 
 use rustix::io::Errno;
+use tokio::task::JoinSet;
 
 use super::Status;
 use crate::{
@@ -115,33 +116,33 @@ pub struct Mesh {
 }
 
 impl Mesh {
+    /// `config` has the topology of the roster's generation. The listeners close when the tasks
+    /// that this returns are dropped.
     pub fn start(
         config: &Config,
-        roster: Roster,
+        roster: &Roster,
         listeners: Listeners,
         status: Arc<Status>,
-    ) -> Arc<Self> {
+    ) -> (Arc<Self>, JoinSet<()>) {
+        let generation = roster.membership.generation.to_le_bytes();
+        let mut tasks = JoinSet::new();
         let mesh = Arc::new(Self {
             config: config.clone(),
-            peers: roster.peers,
-            key: job_key(config).derive(&roster.salt),
+            peers: roster.peers.clone(),
+            key: job_key(config).derive(&[&roster.salt[..], &generation].concat()),
             slots: Mutex::default(),
             status,
             has_fallen_back: AtomicBool::new(false),
         });
         for listener in [listeners.tcp, listeners.unix] {
             let (key, expected, mesh) = (mesh.key_of(mesh.index()), mesh.peers.len(), mesh.clone());
-            tokio::spawn(listener.serve(key, expected, move |socket| {
+            tasks.spawn(listener.serve(key, expected, move |socket| {
                 let mesh = mesh.clone();
                 // A dialler that gets no answer tries TCP or reports the failure.
                 async move { drop(mesh.accept(socket).await) }
             }));
         }
-        mesh
-    }
-
-    pub fn peers(&self) -> &[Peer] {
-        &self.peers
+        (mesh, tasks)
     }
 
     pub fn has_fallen_back(&self) -> bool {
@@ -162,7 +163,7 @@ impl Mesh {
         None
     }
 
-    pub fn dial(self: &Arc<Self>, lane: u64, peer: usize) {
+    pub fn dial(self: &Arc<Self>, lane: u64, peer: usize, seat: usize) {
         match lock(&self.slots).entry((lane, peer)) {
             Entry::Vacant(slot) => slot.insert(Slot::Dialling),
             Entry::Occupied(_) => return,
@@ -188,7 +189,7 @@ impl Mesh {
                 Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
                     Err(Error::Config(error.to_string()))
                 }
-                Err(cause) => Err(Error::io(format!("connect to instance {peer}"), cause)),
+                Err(cause) => Err(Error::io(format!("connect to instance {seat}"), cause)),
             };
             mesh.settle(lane, peer, outcome, |slot| matches!(slot, Slot::Dialling));
         });

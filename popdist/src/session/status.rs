@@ -22,6 +22,11 @@ pub struct JobState {
     pub failure: Option<Failure>,
     /// Whether `failure` came from the coordinator.
     pub is_failure_announced: bool,
+    /// Why this generation has ended, if the job goes on.
+    pub regrouping: Option<String>,
+    pub is_awaited_by_newcomer: bool,
+    /// How often all members have finished healing.
+    pub finishes: u64,
     pub has_coordinator: bool,
     /// Instances that vanished without a goodbye.
     pub lost: Vec<usize>,
@@ -29,11 +34,24 @@ pub struct JobState {
     pub pongs: u64,
 }
 
+impl JobState {
+    /// What every call fails with from now on, if the generation has ended.
+    pub fn error(&self) -> Option<Error> {
+        let failed = self.failure.clone().map(Error::Failed);
+        failed.or_else(|| self.regrouping.clone().map(Error::Regrouping))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.failure.is_some() || self.regrouping.is_some()
+    }
+}
+
+/// The state of one generation.
 pub struct Status {
     state: Mutex<JobState>,
     changed: Condvar,
-    has_failed: AtomicBool,
-    /// Becomes readable when the job fails, which wakes the threads that sleep in `poll`.
+    has_ended: AtomicBool,
+    /// Becomes readable when the generation ends, which wakes the threads that sleep in `poll`.
     alarm: OwnedFd,
     interrupt: Option<fn() -> bool>,
 }
@@ -43,6 +61,9 @@ impl Status {
         let state = JobState {
             failure: None,
             is_failure_announced: false,
+            regrouping: None,
+            is_awaited_by_newcomer: false,
+            finishes: 0,
             has_coordinator: true,
             lost: Vec::new(),
             pings: 0,
@@ -52,7 +73,7 @@ impl Status {
         Ok(Self {
             state: Mutex::new(state),
             changed: Condvar::new(),
-            has_failed: AtomicBool::new(false),
+            has_ended: AtomicBool::new(false),
             alarm: alarm.map_err(|cause| Error::io("make an eventfd", cause))?,
             interrupt,
         })
@@ -63,11 +84,10 @@ impl Status {
     }
 
     pub fn check(&self) -> Result<()> {
-        if !self.has_failed.load(Ordering::Acquire) {
+        if !self.has_ended.load(Ordering::Acquire) {
             return Ok(());
         }
-        let failure = lock(&self.state).failure.clone();
-        failure.map_or(Ok(()), |failure| Err(Error::Failed(failure)))
+        lock(&self.state).error().map_or(Ok(()), Err)
     }
 
     pub fn poll_interrupt(&self) -> Result<()> {
@@ -98,10 +118,22 @@ impl Status {
     fn record(&self, failure: Failure, is_announced: bool) -> Failure {
         self.update(|state| {
             state.is_failure_announced |= is_announced;
-            self.has_failed.store(true, Ordering::Release);
-            rustix::io::write(&self.alarm, &1u64.to_ne_bytes()).ok();
+            self.raise_alarm();
             state.failure.get_or_insert(failure).clone()
         })
+    }
+
+    /// Records that the job goes on in another generation.
+    pub fn regroup(&self, reason: String) {
+        self.update(|state| {
+            self.raise_alarm();
+            state.regrouping.get_or_insert(reason);
+        });
+    }
+
+    fn raise_alarm(&self) {
+        self.has_ended.store(true, Ordering::Release);
+        rustix::io::write(&self.alarm, &1u64.to_ne_bytes()).ok();
     }
 
     /// Returns whether `is_met` came true in time.

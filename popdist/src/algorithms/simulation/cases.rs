@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::network::Random;
 use crate::{
     Topology,
     algorithms::{self, Blocks, Collective, Plan, Rows, Team, Tuning, Workspace},
     element::DataType,
     protocol::call::{Call, Kind},
+    random::Random,
 };
 
 const SIZE: usize = size_of::<f32>();

@@ -7,10 +7,10 @@ mod network;
 
 use self::{
     cases::{Case, Part},
-    network::{Network, Random},
+    network::Network,
 };
 use super::{Executor, Fault, Memory, Plan, Progress};
-use crate::protocol::call::Call;
+use crate::{protocol::call::Call, random::Random};
 
 /// How an instance's call ended.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,23 +5,10 @@ use std::{
     io::IoSlice,
 };
 
-use crate::algorithms::{Fault, Wire};
-
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self
-            .0
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1);
-        (self.0 >> 33) as usize % bound
-    }
-
-    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
-}
+use crate::{
+    algorithms::{Fault, Wire},
+    random::Random,
+};
 
 pub struct Network {
     pub random: Random,

@@ -1,13 +1,15 @@
 //! The coordinator's decisions, free of sockets and clocks.
 
+mod healing;
+mod waits;
+
 use std::{collections::HashSet, time::Duration};
 
-use super::{Event, roster, wording};
+use super::{Event, generations::Generations, roster, wording};
 use crate::{
     Config, Failure, FailureKind, Transport,
-    protocol::{
-        call,
-        message::{Join, Roster, ToCoordinator, ToInstance, Wait},
+    protocol::message::{
+        Join, Member, Membership, Roster, Standing, ToCoordinator, ToInstance, Wait,
     },
 };
 
@@ -19,6 +21,8 @@ pub enum Output {
     To(usize, ToInstance),
     /// To every connected instance.
     All(ToInstance),
+    /// Closes the instance's connection, once what was sent to it has left.
+    HangUp(usize),
     Event(Event),
 }
 
@@ -28,7 +32,7 @@ enum Phase {
     /// runs two programs in turn.
     #[default]
     Absent,
-    AtRendezvous(Box<Join>),
+    AtRendezvous,
     Running,
     Leaving,
 }
@@ -36,6 +40,8 @@ enum Phase {
 #[derive(Default)]
 struct Instance {
     phase: Phase,
+    /// What it said when it joined, with the endpoint that it gave last.
+    join: Option<Box<Join>>,
     has_exited: bool,
     silent_for: Duration,
     /// The calls in which the instance is waiting, at most one for each lane, and how long each has
@@ -45,10 +51,8 @@ struct Instance {
 
 impl Instance {
     fn joined(&self) -> Option<&Join> {
-        match &self.phase {
-            Phase::AtRendezvous(join) => Some(join),
-            _ => None,
-        }
+        let is_waiting = matches!(self.phase, Phase::AtRendezvous);
+        self.join.as_deref().filter(|_| is_waiting)
     }
 }
 
@@ -60,6 +64,9 @@ pub struct State {
     rendezvous_age: Duration,
     /// The calls that the user has been told about.
     noticed: HashSet<(u64, u64)>,
+    generations: Generations,
+    /// The latest step that a member of this generation is known to have begun.
+    step: Option<u64>,
     failure: Option<Failure>,
     outputs: Vec<Output>,
 }
@@ -74,6 +81,8 @@ impl State {
             salt,
             rendezvous_age: Duration::ZERO,
             noticed: HashSet::new(),
+            generations: Generations::new(instances, config.generation),
+            step: None,
             failure: None,
             outputs: Vec::new(),
         }
@@ -98,11 +107,21 @@ impl State {
         if let Some(failure) = &self.failure {
             return Err(ToInstance::Abort(failure.clone()));
         }
+        if self.generations.is_vacant(instance) {
+            let reason = format!("it has gone on without instance {instance}");
+            return Err(ToInstance::Refused(reason));
+        }
         self.instances[instance] = Instance {
-            phase: Phase::AtRendezvous(Box::new(join)),
+            phase: Phase::AtRendezvous,
+            join: Some(Box::new(join)),
             ..Instance::default()
         };
         self.outputs.push(Output::Event(Event::Joined { instance }));
+        if self.generations.is_newcomer(instance) {
+            self.instances[instance].phase = Phase::Running;
+            self.outputs
+                .push(Output::To(instance, ToInstance::Newcomer));
+        }
         self.review_rendezvous();
         Ok(())
     }
@@ -115,14 +134,31 @@ impl State {
                 self.outputs
                     .push(Output::To(instance, ToInstance::Pong(token)));
             }
+            ToCoordinator::Waiting(_) if !self.generations.is_at_work(instance) => {}
             ToCoordinator::Waiting(wait) => {
                 self.compare_calls(instance, &wait);
                 self.instances[instance].waits.push((wait, Duration::ZERO));
             }
             ToCoordinator::Resumed { lane } => entry.waits.retain(|(wait, _)| wait.lane != lane),
-            ToCoordinator::Fail(failure) => self.fail(failure),
-            ToCoordinator::Goodbye => entry.phase = Phase::Leaving,
+            ToCoordinator::Fail(failure) => self.hear_of(failure, instance),
+            ToCoordinator::Goodbye => {
+                entry.phase = Phase::Leaving;
+                self.generations.depart(instance);
+            }
+            ToCoordinator::Step(step) => self.step = self.step.max(Some(step)),
+            ToCoordinator::Heals(traits) => self.generations.declare(instance, traits),
+            ToCoordinator::Rejoin(endpoint, standing) => {
+                if let Some(join) = &mut entry.join {
+                    join.endpoint = endpoint;
+                    self.generations.rejoin(instance, standing);
+                }
+            }
+            ToCoordinator::Finish => self.generations.finish(instance),
+            ToCoordinator::Abandon(reason) => {
+                self.fail(Failure::new(FailureKind::Error, instance, reason));
+            }
         }
+        self.carry_out_decisions();
     }
 
     pub fn has_said_goodbye(&self, instance: usize) -> bool {
@@ -133,14 +169,19 @@ impl State {
         let entry = &mut self.instances[instance];
         entry.waits.clear();
         match std::mem::take(&mut entry.phase) {
-            Phase::AtRendezvous(_) => {
+            Phase::AtRendezvous => {
                 let message = format!("instance {instance} died in the rendezvous");
                 self.fail(Failure::new(FailureKind::Died, instance, message));
             }
-            // The instance may have finished its work, so this is not yet a failure. It becomes one
-            // when a peer needs the instance.
             Phase::Running if self.failure.is_none() => {
-                self.outputs.push(Output::All(ToInstance::Lost(instance)));
+                let message = format!("instance {instance} died");
+                if !self.heal(Failure::new(FailureKind::Died, instance, message)) {
+                    // The instance may have finished its work, so this is not yet a failure. It
+                    // becomes one when a peer needs the instance.
+                    self.outputs.push(Output::All(ToInstance::Lost(instance)));
+                    self.generations.depart(instance);
+                    self.carry_out_decisions();
+                }
             }
             _ => {}
         }
@@ -149,6 +190,8 @@ impl State {
     pub fn exited(&mut self, instance: usize) {
         if let Some(entry) = self.instances.get_mut(instance) {
             entry.has_exited = true;
+            self.generations.depart(instance);
+            self.carry_out_decisions();
             self.review_rendezvous();
         }
     }
@@ -166,14 +209,6 @@ impl State {
         self.outputs.push(Output::All(ToInstance::Goodbye));
     }
 
-    pub fn tick(&mut self, elapsed: Duration) {
-        if self.failure.is_none() {
-            self.age_heartbeats(elapsed);
-            self.age_rendezvous(elapsed);
-            self.age_waits(elapsed);
-        }
-    }
-
     fn review_rendezvous(&mut self) {
         let present = self.instances.iter().filter_map(Instance::joined).count();
         let exited = self.instances.iter().position(|entry| entry.has_exited);
@@ -182,13 +217,9 @@ impl State {
                 format!("instance {instance} exited while others waited for it in the rendezvous");
             self.fail(Failure::new(FailureKind::Died, instance, message));
         } else if present == self.instances.len() {
-            let joins: Vec<_> = self
-                .instances
-                .iter()
-                .filter_map(Instance::joined)
-                .cloned()
-                .collect();
-            match self.roster(&joins) {
+            self.generations.begin_round();
+            let everyone: Vec<_> = (0..present).map(|i| (i, Standing::Holds(0))).collect();
+            match self.roster(&everyone) {
                 Ok(roster) => self.outputs.push(Output::All(ToInstance::Roster(roster))),
                 Err(failure) => self.fail(failure),
             }
@@ -200,7 +231,9 @@ impl State {
         }
     }
 
-    fn roster(&self, joins: &[Join]) -> Result<Roster, Failure> {
+    fn roster(&self, seats: &[(usize, Standing)]) -> Result<Roster, Failure> {
+        let join = |&(seat, _): &(usize, _)| self.instances[seat].join.as_deref().cloned();
+        let joins: Vec<_> = seats.iter().filter_map(join).collect();
         let settings = joins[0].settings;
         let mismatch = |instance, message| Failure::new(FailureKind::Mismatch, instance, message);
         if let Some(other) = joins.iter().find(|join| join.settings != settings) {
@@ -212,7 +245,7 @@ impl State {
             );
             return Err(mismatch(other.index, message));
         }
-        let peers = roster::peers(joins);
+        let peers = roster::peers(&joins);
         let elsewhere = peers.iter().position(|peer| peer.host != peers[0].host);
         if let Some(instance) = elsewhere.filter(|_| settings.transport == Transport::Shm) {
             let message = format!(
@@ -221,119 +254,20 @@ impl State {
             );
             return Err(mismatch(instance, message));
         }
-        let salt = self.salt;
-        Ok(Roster { salt, peers })
-    }
-
-    /// Finds instances whose calls differ so much that neither sends to the other.
-    fn compare_calls(&mut self, instance: usize, wait: &Wait) {
-        let rival = self
-            .waits()
-            .find(|(_, other, _)| other.call != wait.call && call_id(other) == call_id(wait));
-        if let Some((other, rival, _)) = rival {
-            let message = call::disagreement([(instance, wait.call), (other, rival.call)]);
-            self.fail(Failure::new(
-                FailureKind::Mismatch,
-                instance.max(other),
-                message,
-            ));
-        }
-    }
-
-    fn age_heartbeats(&mut self, elapsed: Duration) {
-        for entry in &mut self.instances {
-            match entry.phase {
-                Phase::AtRendezvous(_) | Phase::Running => entry.silent_for += elapsed,
-                Phase::Absent | Phase::Leaving => entry.silent_for = Duration::ZERO,
-            }
-        }
-        let is_silent = |entry: &Instance| entry.silent_for > self.timeout;
-        if let Some(instance) = self.instances.iter().position(is_silent) {
-            let message = format!(
-                "instance {instance} has been silent for {}: it is stopped, or its host is cut off",
-                wording::seconds(self.timeout)
-            );
-            self.fail(Failure::new(FailureKind::Silent, instance, message));
-        }
-    }
-
-    fn age_rendezvous(&mut self, elapsed: Duration) {
-        if self.instances.iter().all(|entry| entry.joined().is_none()) {
-            return;
-        }
-        let was_young = self.rendezvous_age < NOTICE_AFTER;
-        self.rendezvous_age += elapsed;
-        let age = self.rendezvous_age;
-        if age >= self.collective_timeout || (was_young && age >= NOTICE_AFTER) {
-            let is_missing = |&instance: &usize| self.instances[instance].joined().is_none();
-            let missing: Vec<_> = (0..self.instances.len()).filter(is_missing).collect();
-            let message = wording::have_not_arrived(&missing, "the rendezvous");
-            self.complain(age, missing[0], &message);
-        }
-    }
-
-    fn age_waits(&mut self, elapsed: Duration) {
-        let waits = self.instances.iter_mut().flat_map(|entry| &mut entry.waits);
-        waits.for_each(|(_, age)| *age += elapsed);
-        let is_due = |(_, wait, age): &(usize, &Wait, Duration)| {
-            *age >= self.collective_timeout
-                || (*age >= NOTICE_AFTER && !self.noticed.contains(&call_id(wait)))
+        let member = |(join, &(seat, standing)): (&Join, _)| Member {
+            seat,
+            first_on_host: join.first_on_host,
+            standing,
         };
-        let due = self.waits().find(is_due);
-        if let Some((instance, wait, age)) = due {
-            let (culprit, message) = self.explain(instance, wait);
-            self.noticed.insert(call_id(wait));
-            self.complain(age, culprit, &message);
-        }
-    }
-
-    /// Who holds up `wait`, and a sentence that says so.
-    fn explain(&self, instance: usize, wait: &Wait) -> (usize, String) {
-        let call = wait.call.to_string();
-        let everyone = || (0..self.instances.len()).collect();
-        let mut missing: Vec<usize> = wait.members.clone().unwrap_or_else(everyone);
-        let here = self
-            .waits()
-            .filter(|(_, other, _)| call_id(other) == call_id(wait));
-        let here: HashSet<_> = here.map(|(instance, ..)| instance).collect();
-        missing.retain(|member| !here.contains(member));
-        let Some(&culprit) = missing.first() else {
-            let peer = wait.peer;
-            let stuck = format!("no data moves between instance {instance} and instance {peer}");
-            return (peer, format!("{stuck} in {call}"));
+        let membership = Membership {
+            generation: self.generations.number,
+            restarts: self.generations.policy.restarts,
+            members: joins.iter().zip(seats).map(member).collect(),
         };
-        let mut message = wording::have_not_arrived(&missing, &call);
-        if let Some((_, other, _)) = self.waits().find(|(waiter, ..)| *waiter == culprit) {
-            message += &format!("; instance {culprit} waits in {}", other.call);
-        }
-        (culprit, message)
+        Ok(Roster {
+            salt: self.salt,
+            peers,
+            membership,
+        })
     }
-
-    fn complain(&mut self, age: Duration, culprit: usize, what: &str) {
-        if age >= self.collective_timeout {
-            let limit = wording::seconds(self.collective_timeout);
-            let message = format!("timed out after {limit} (the collective timeout): {what}");
-            self.fail(Failure::new(FailureKind::Late, culprit, message));
-        } else {
-            let waited = wording::seconds(NOTICE_AFTER);
-            let message = format!("still waiting after {waited}: {what}");
-            self.outputs.push(Output::Event(Event::Waiting { message }));
-        }
-    }
-
-    fn waits(&self) -> impl Iterator<Item = (usize, &Wait, Duration)> {
-        self.instances
-            .iter()
-            .enumerate()
-            .flat_map(|(instance, entry)| {
-                let waits = entry.waits.iter();
-                waits.map(move |(wait, age)| (instance, wait, *age))
-            })
-    }
-}
-
-/// Identifies a call by its context and number, on which its members agree even if they disagree
-/// about what the call is.
-fn call_id(wait: &Wait) -> (u64, u64) {
-    (wait.call.context, wait.call.sequence)
 }
