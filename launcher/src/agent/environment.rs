@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use popdist::Topology;
+
 use super::Host;
 use crate::program::Program;
 use crate::protocol::Start;
@@ -9,8 +11,15 @@ use crate::sys::{cpus, network};
 
 const SCRATCH: &str = "POPRUN_SCRATCH";
 const LOCK_KEEPER: &str = "POPRUN_LOCK_KEEPER";
+/// Says that `POPRUN_THREADS` follows from the layout, and so must not decide a result.
+const THREADS_ARE_AUTOMATIC: &str = "POPRUN_THREADS_AUTO";
 /// An enclosing job may have set these variables, and they would mislead this job's instances.
-const NOT_INHERITED: [&str; 3] = [SCRATCH, LOCK_KEEPER, "TORCHELASTIC_USE_AGENT_STORE"];
+const NOT_INHERITED: [&str; 4] = [
+    SCRATCH,
+    LOCK_KEEPER,
+    THREADS_ARE_AUTOMATIC,
+    "TORCHELASTIC_USE_AGENT_STORE",
+];
 
 /// What the instances of a host have in common, worked out once for each start.
 pub(super) struct Commands<'a> {
@@ -69,15 +78,23 @@ impl<'a> Commands<'a> {
         if let Some(socket) = self.host.lock_keeper.get() {
             command.env(LOCK_KEEPER, socket);
         }
+        if setup.threads.is_none() {
+            command.env(THREADS_ARE_AUTOMATIC, "1");
+        }
         let mut settings = self.start.job.settings_of(instance, &setup.job_secret);
+        settings.replaces = self.start.replaces.map(|lost| lost as usize);
+        if settings.replaces == Some(0) {
+            settings.topology = as_last_instance(settings.topology);
+        }
+        let rank = settings.topology.instance_index() as u32;
         settings.rendezvous = Some(self.start.rendezvous.to_string());
         command
             .envs(settings.variables())
-            .envs(self.variables(instance));
+            .envs(self.variables(instance, rank));
         command
     }
 
-    fn variables(&self, instance: u32) -> impl Iterator<Item = (&'static str, String)> {
+    fn variables(&self, instance: u32, rank: u32) -> impl Iterator<Item = (&'static str, String)> {
         let Start {
             job,
             host,
@@ -89,8 +106,8 @@ impl<'a> Commands<'a> {
         let numbers = [
             ("POPRUN_THREADS", self.threads),
             ("POPDIST_RESTART_COUNT", job.restart_count),
-            ("RANK", instance),
-            ("ROLE_RANK", instance),
+            ("RANK", rank),
+            ("ROLE_RANK", rank),
             ("LOCAL_RANK", layout.local_index(instance)),
             ("WORLD_SIZE", layout.instances()),
             ("ROLE_WORLD_SIZE", layout.instances()),
@@ -116,4 +133,14 @@ impl<'a> Commands<'a> {
             .map(|(name, number)| (name, number.to_string()))
             .chain(texts)
     }
+}
+
+/// Scripts leave the work that is done once, such as emptying a folder, to instance 0. A newcomer
+/// must not do it again. It keeps its local index, by which scripts choose a device.
+fn as_last_instance(first: Topology) -> Topology {
+    let instances = first.num_instances();
+    Topology::new(instances, first.num_total_replicas(), instances - 1)
+        .and_then(|last| last.with_host(first.local_instance_index(), first.num_local_instances()))
+        .and_then(|last| last.with_ipus_per_replica(first.num_ipus_per_replica()))
+        .expect("only the index differs")
 }

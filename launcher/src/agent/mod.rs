@@ -162,6 +162,7 @@ async fn serve_launcher(scratch: &Path, place: Place) -> io::Result<()> {
     Agent {
         host,
         run: None,
+        starts: 0,
         launcher: Silence::default(),
         paused: false,
     }
@@ -217,6 +218,8 @@ async fn prepare(setup: &Setup) -> Result<(Ready, ports::Reservation), Refusal> 
 struct Agent {
     host: Host,
     run: Option<Run>,
+    /// How often the launcher has said `Start`.
+    starts: u32,
     launcher: Silence,
     paused: bool,
 }
@@ -242,7 +245,8 @@ impl Agent {
             }
             if self.run.as_mut().is_some_and(Run::wind_down) {
                 self.run = None;
-                self.host.to_launcher.send(FromAgent::Drained);
+                let starts = self.starts;
+                self.host.to_launcher.send(FromAgent::Drained { starts });
             }
         }
     }
@@ -264,7 +268,11 @@ impl Agent {
     async fn obey(&mut self, message: ToAgent) {
         self.launcher.reset();
         match (message, &mut self.run) {
-            (ToAgent::Start(start), None) => self.run = Some(Run::start(&self.host, &start).await),
+            (ToAgent::Start(start), run) => {
+                self.starts += 1;
+                let run = run.get_or_insert_with(|| Run::new(&self.host));
+                run.start(&self.host, &start).await;
+            }
             (ToAgent::Written(bytes), _) => self.host.to_launcher.acknowledge(bytes),
             (ToAgent::Pause, _) => self.set_paused(true),
             (ToAgent::Resume, _) => self.set_paused(false),

@@ -62,20 +62,23 @@ struct Instance {
 }
 
 impl Run {
-    /// If an instance cannot start, the launcher is told why and the run holds those that did.
-    pub async fn start(host: &Host, start: &Start) -> Self {
-        let to_launcher = Rc::clone(&host.to_launcher);
-        let mut run = Self {
+    pub fn new(host: &Host) -> Self {
+        Self {
             instances: Vec::new(),
-            to_launcher,
+            to_launcher: Rc::clone(&host.to_launcher),
             input: None,
             phase: Phase::Running,
             kill_at: None,
-        };
-        if let Err(Refusal { reason, status }) = run.start_instances(host, start).await {
-            run.to_launcher.send(FromAgent::Refused { reason, status });
         }
-        run
+    }
+
+    /// If an instance cannot start, the launcher is told why and the run holds those that did.
+    pub async fn start(&mut self, host: &Host, start: &Start) {
+        // The instance that a newcomer replaces may have been this host's last.
+        self.phase = Phase::Running;
+        if let Err(Refusal { reason, status }) = self.start_instances(host, start).await {
+            self.to_launcher.send(FromAgent::Refused { reason, status });
+        }
     }
 
     async fn start_instances(&mut self, host: &Host, start: &Start) -> Result<(), Refusal> {
@@ -90,7 +93,9 @@ impl Run {
             .map_err(|reason| Refusal { reason, status: 2 })?;
         let commands = Commands::new(host, start);
         let mut last_pause = Instant::now();
-        for (local_index, index) in indices.enumerate() {
+        let is_wanted =
+            |&(_, index): &(usize, u32)| start.replaces.is_none_or(|only| only == index);
+        for (local_index, index) in indices.enumerate().filter(is_wanted) {
             let command = commands.of(index);
             let cpus = cpus.as_ref().map(|cpus| cpus[local_index]);
             self.stdin_of(index, host.place)
@@ -237,14 +242,14 @@ impl Run {
     }
 
     pub fn kill(&mut self, index: u32) {
-        for instance in self
-            .instances
-            .iter_mut()
-            .filter(|instance| instance.is_running && instance.index == index)
-        {
+        self.instances.retain_mut(|instance| {
+            if instance.index != index {
+                return true;
+            }
             instance.told_to_stop = Some(libc::SIGKILL);
             signals::send_to_group(instance.pid, libc::SIGKILL);
-        }
+            instance.is_running
+        });
     }
 
     /// The instances' children are left out: SIGUSR1 would kill a data loader's workers.

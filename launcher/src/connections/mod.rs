@@ -14,7 +14,7 @@ use self::connection::{Connection, EventSender};
 use crate::agent::LocalAgent;
 use crate::config::Config;
 
-use crate::protocol::{Outbox, Ready, ToAgent};
+use crate::protocol::{Outbox, Ready, Start, ToAgent};
 use crate::route::{self, ProbeTarget, Route};
 use crate::silence::Silence;
 use crate::sys::descendants;
@@ -50,9 +50,10 @@ pub(crate) struct Agent {
     /// The route to another node of `--nnodes`, which is known from that node's connection.
     route: Option<Route>,
     pub ready: Option<Ready>,
-    /// Whether the agent has been told to start instances, and has not yet said that all of them
-    /// are gone.
-    pub is_busy: bool,
+    /// How often the agent has been told to start instances.
+    starts: u32,
+    /// Of how many of those starts it has said that nothing is left.
+    pub drained_starts: u32,
 }
 
 /// The launcher of another node, once node 0 has accepted it.
@@ -155,7 +156,8 @@ impl Agents {
             silence: Silence::default(),
             route,
             ready: None,
-            is_busy: false,
+            starts: 0,
+            drained_starts: 0,
         });
     }
 
@@ -187,11 +189,8 @@ impl Agents {
     }
 
     pub fn busy_hosts(&self) -> impl Iterator<Item = usize> + '_ {
-        (0..self.agents.len()).filter(|&host| {
-            self.agents[host]
-                .as_ref()
-                .is_some_and(|agent| agent.is_busy)
-        })
+        (0..self.agents.len())
+            .filter(|&host| self.agents[host].as_ref().is_some_and(Agent::is_busy))
     }
 
     pub fn tell(&self, host: usize, message: ToAgent) {
@@ -272,6 +271,15 @@ impl Agents {
 impl Agent {
     pub fn outbox(&self) -> &Outbox<ToAgent> {
         &self.connection.outbox
+    }
+
+    pub fn start(&mut self, start: Start) {
+        self.starts += 1;
+        self.outbox().send(ToAgent::Start(Box::new(start)));
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.drained_starts < self.starts
     }
 
     pub fn set_ready(&mut self, ready: Ready) {

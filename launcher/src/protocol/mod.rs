@@ -26,7 +26,7 @@ pub(crate) enum ToAgent {
         signal: i32,
         grace: Duration,
     },
-    /// Kills one instance, which would not answer a signal.
+    /// Kills one instance with its process group, or what is left of that group.
     Kill {
         instance: u32,
     },
@@ -74,8 +74,11 @@ pub(crate) enum FromAgent {
     Stalled {
         instance: u32,
     },
-    /// Every process of the last `Start` is gone, and all its output has been sent.
-    Drained,
+    /// Every process of the first `starts` messages `Start` is gone, and all its output has been
+    /// sent.
+    Drained {
+        starts: u32,
+    },
     WantInput,
     Heartbeat,
     /// The launcher of another node got this signal.
@@ -119,6 +122,8 @@ pub(crate) struct Ready {
 pub(crate) struct Job {
     pub id: String,
     pub layout: Layout,
+    /// The number of this start's first generation.
+    pub generation: u32,
     pub restart_count: u32,
     pub max_restarts: u32,
     /// A random value from which, together with the job's secret, the secret of this start is
@@ -142,7 +147,7 @@ impl Job {
             job_secret,
             &self.nonce,
         )));
-        settings.generation = self.restart_count;
+        settings.generation = self.generation;
         settings.transport = self.transport;
         settings.timeout = self.timeout;
         settings.collective_timeout = self.collective_timeout;
@@ -152,11 +157,13 @@ impl Job {
     }
 }
 
-/// One start of a host's instances.
-#[derive(Debug, Serialize, Deserialize)]
+/// One start of a host's instances, or of a newcomer beside them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Start {
     pub job: Job,
     pub host: usize,
+    /// If set, the only process to start is the one that replaces this instance.
+    pub replaces: Option<u32>,
     pub rendezvous: std::net::SocketAddr,
     /// Where other hosts reach this one, when there are others.
     pub address: Option<IpAddr>,

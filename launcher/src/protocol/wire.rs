@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 const GREETING_PREFIX: &str = "poprun-rs agent, ";
 /// The release is part of it, since two releases need not compute the same bits.
-const VERSION: &str = concat!("protocol 2, release ", env!("CARGO_PKG_VERSION"));
+const VERSION: &str = concat!("protocol 3, release ", env!("CARGO_PKG_VERSION"));
 /// A login shell may print this much before the agent starts.
 const MAX_BYTES_BEFORE_GREETING: u64 = 64 << 10;
 
@@ -121,10 +121,10 @@ mod tests {
     async fn the_greeting_is_found_after_a_login_banner() {
         let mut stream = b"Welcome \xff\nno newline".to_vec();
         greet(&mut stream).await.unwrap();
-        write(&mut stream, &FromAgent::Drained).await.unwrap();
+        write(&mut stream, &FromAgent::WantInput).await.unwrap();
         let mut reader = stream.as_slice();
         expect_greeting(&mut reader).await.unwrap();
-        assert!(matches!(read(&mut reader).await, Ok(FromAgent::Drained)));
+        assert!(matches!(read(&mut reader).await, Ok(FromAgent::WantInput)));
     }
 
     #[tokio::test]
@@ -133,7 +133,7 @@ mod tests {
         for frame in [
             &[255, 255, 255, 255][..],
             &[1, 0, 0, 0, 99],
-            &[2, 0, 0, 0, 6, 0],
+            &[2, 0, 0, 0, 7, 0],
             &[9, 0, 0, 0, 6],
             &huge_text,
         ] {

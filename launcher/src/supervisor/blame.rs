@@ -5,6 +5,7 @@
 
 use popdist::{Failure, FailureKind};
 
+use super::report::Report;
 use crate::protocol::Exit;
 use crate::sys::ending::Ending;
 
@@ -39,6 +40,8 @@ pub(super) enum Cause {
     OutputClosed,
     /// Something went wrong in the launcher itself.
     Launcher(String),
+    /// One step kills whoever runs it.
+    DeadlyStep(Report),
 }
 
 impl Cause {
@@ -93,7 +96,7 @@ impl Blame {
         }
     }
 
-    /// The instance succeeded, or stopped as the user asked.
+    /// The instance succeeded, stopped as the user asked, or is one that the job can do without.
     pub fn finished(&mut self, instance: u32, exit: Exit) {
         if let Some(record) = self.records.get_mut(instance as usize) {
             record.exit = Some(exit);
@@ -171,6 +174,18 @@ fn explains(later: &Exit, earlier: &Exit) -> bool {
     !later.provoked
         && !was_killed(earlier)
         && (was_killed(later) || (is_knock_on(earlier) && !is_knock_on(later)))
+}
+
+/// Whether the program ended by an error or a crash of its own, and not by a signal from outside.
+pub(super) fn is_own_error(exit: &Exit) -> bool {
+    let from_outside = [libc::SIGKILL, libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
+    // A shell passes on its child's signal as a status.
+    let status = exit.ending.status();
+    !exit.provoked
+        && status != 0
+        && !from_outside
+            .iter()
+            .any(|&signal| Ending::Signal(signal).status() == status)
 }
 
 fn is_knock_on(exit: &Exit) -> bool {

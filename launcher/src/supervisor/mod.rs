@@ -3,16 +3,19 @@
 mod addresses;
 mod attempt;
 mod blame;
+mod deadly_step;
 mod input;
 mod report;
 mod restart;
 mod start;
 
+use std::collections::HashMap;
 use std::io;
 
 use tokio::time::Interval;
 
 use self::attempt::Attempt;
+use self::deadly_step::Incidents;
 use self::input::Input;
 use self::report::Report;
 use self::restart::{Losses, Policy};
@@ -20,7 +23,7 @@ use crate::config::{self, Config};
 use crate::connections::{Agents, Joined};
 use crate::layout::{Layout, counted};
 use crate::output::Console;
-use crate::protocol::ToAgent;
+use crate::protocol::{Start, ToAgent};
 use crate::sys::ending::Ending;
 use crate::sys::signals::Signals;
 use crate::{nodes, secret, silence, sys};
@@ -31,7 +34,14 @@ struct Supervisor {
     job_id: String,
     job_secret: String,
     layout: Layout,
+    /// When set, what fails is left out, down to this many instances.
+    shrink_to: Option<u32>,
+    /// The restarts so far, in place or not.
     restart_count: u32,
+    generation: u32,
+    incidents: Incidents,
+    /// What each host was told at the last start, which its newcomers get too.
+    starts: HashMap<usize, Start>,
     agents: Agents,
     console: Console,
     signals: Signals,
@@ -65,7 +75,11 @@ async fn supervise(config: Config, job_id: String, agents: Agents) -> io::Result
             secret::random(32)?
         },
         layout: config.layout.clone(),
+        shrink_to: None,
         restart_count: 0,
+        generation: 0,
+        incidents: Incidents::default(),
+        starts: HashMap::new(),
         agents,
         console: Console::open(config.tags, config.log_dir.as_deref())?,
         ticker: silence::ticker(config.options.timeout()),
@@ -115,14 +129,12 @@ impl Supervisor {
     }
 
     async fn run_until_over(&mut self) -> Report {
+        let least = self.config.options.min_instances;
+        self.shrink_to = least.filter(|&least| least < self.layout.instances());
         let policy = Policy {
             max_restarts: self.config.options.max_restarts,
-            shrink_to: self
-                .config
-                .options
-                .min_instances
-                .filter(|&least| least < self.layout.instances()),
-            can_reconnect: self.config.node_rank.is_none(),
+            shrink_to: self.shrink_to,
+            can_reconnect: self.can_reconnect(),
         };
         if self.config.shows_table() {
             self.announce(&self.config.table(&self.layout));
@@ -134,7 +146,7 @@ impl Supervisor {
                 return report;
             }
             let losses = Losses {
-                failed_instance: outcome.failed_instance,
+                failed_instances: &outcome.failed_instances,
                 lost_hosts: &outcome.lost_hosts,
             };
             match policy.next_layout(&self.layout, self.restart_count, &losses) {
@@ -147,8 +159,14 @@ impl Supervisor {
         }
     }
 
+    /// Whether a lost host can be given a new agent, which a node of `--nnodes` cannot.
+    fn can_reconnect(&self) -> bool {
+        self.config.node_rank.is_none()
+    }
+
     fn restart_on(&mut self, layout: Layout, report: &Report) {
         self.restart_count += 1;
+        self.generation += 1;
         self.announce(&format!(
             "{}\npoprun-rs: restart {} of {}, with {}",
             report.text,

@@ -11,6 +11,7 @@ use crate::sys::signals;
 
 const BAD_OPTIONS: u8 = 2;
 
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Report {
     /// Empty when there is nothing to say.
     pub text: String,
@@ -51,6 +52,8 @@ pub(super) struct Reporter<'a> {
     pub blame: &'a Blame,
     /// The signal that told the launcher to stop.
     pub interrupted_by: Option<i32>,
+    /// Whether the other instances have failed too, and only because of this.
+    pub is_first_of_many: bool,
 }
 
 impl Reporter<'_> {
@@ -97,6 +100,7 @@ impl Reporter<'_> {
             ),
             Cause::OutputClosed => Report::quiet(Ending::Signal(libc::SIGPIPE).status()),
             Cause::Launcher(message) => Report::fatal(message, 1),
+            Cause::DeadlyStep(report) => report.clone(),
         }
     }
 
@@ -167,8 +171,9 @@ impl Reporter<'_> {
             .exit_of(instance)
             .map_or("", |exit| &exit.stderr_tail);
         let text = format!(
-            "poprun-rs: {} failed first: {how}",
-            self.whereabouts(instance)
+            "poprun-rs: {} failed{}: {how}",
+            self.whereabouts(instance),
+            if self.is_first_of_many { " first" } else { "" }
         );
         Report::transient(
             text + &quoted("its last lines of standard error", stderr_tail),

@@ -4,14 +4,12 @@ use crate::layout::{Layout, counted};
 
 pub(super) struct Policy {
     pub max_restarts: u32,
-    /// When set, what failed is left out, down to this many instances.
     pub shrink_to: Option<u32>,
-    /// Whether a lost host can be given a new agent, which a node of `--nnodes` cannot.
     pub can_reconnect: bool,
 }
 
 pub(super) struct Losses<'a> {
-    pub failed_instance: Option<u32>,
+    pub failed_instances: &'a [u32],
     pub lost_hosts: &'a [usize],
 }
 
@@ -38,7 +36,7 @@ impl Policy {
                 Err("cannot restart without a node, unless --min-instances allows it".into())
             };
         };
-        if let Some(instance) = losses.failed_instance {
+        for &instance in losses.failed_instances {
             next.per_host[layout.host_of(instance)] -= 1;
         }
         for &host in losses.lost_hosts {
@@ -78,7 +76,7 @@ mod tests {
                 &layout,
                 restarts,
                 &Losses {
-                    failed_instance,
+                    failed_instances: failed_instance.as_slice(),
                     lost_hosts,
                 },
             )

@@ -3,10 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 
-use popdist::coordinator::Coordinator;
+use popdist::coordinator::{Coordinator, Policy};
 
 use super::{Supervisor, addresses};
-use crate::protocol::{Job, Start, ToAgent};
+use crate::protocol::{Job, Start};
 
 impl Supervisor {
     /// Does nothing until every host in use is ready.
@@ -24,6 +24,11 @@ impl Supervisor {
         let listen_on = SocketAddr::new(addresses::to_listen_on(&addresses), 0);
         let coordinator = Coordinator::bind(listen_on, &job.settings_of(0, &self.job_secret))
             .map_err(io::Error::other)?;
+        coordinator.allow(Policy {
+            restarts: self.restart_count,
+            max_restarts: self.config.options.max_restarts,
+            shrink_to: self.shrink_to.map(|least| least as usize),
+        });
 
         // `--master-addr` and `--master-port` describe the first host, so they no longer apply once
         // a restart has left that host out.
@@ -34,21 +39,35 @@ impl Supervisor {
         };
         let master_host = chosen_host.map_or(addresses[0].own.to_string(), String::from);
         let master_port = chosen_port.unwrap_or(ready[0].free_port);
+        self.starts.clear();
         for (&host, addresses) in hosts.iter().zip(&addresses) {
             let start = Start {
                 job: job.clone(),
                 host,
+                replaces: None,
                 rendezvous: SocketAddr::new(addresses.launcher, coordinator.local_addr().port()),
                 address: (hosts.len() > 1).then_some(addresses.own),
                 master_host: master_host.clone(),
                 master_port,
                 check_master_port: host == 0 && chosen_port.is_some(),
             };
-            let agent = self.agents.agent(host).expect("it is ready");
-            agent.is_busy = true;
-            agent.outbox().send(ToAgent::Start(Box::new(start)));
+            self.starts.insert(host, start.clone());
+            self.agents.agent(host).expect("it is ready").start(start);
         }
         Ok(Some(coordinator))
+    }
+
+    /// Starts a newcomer for `instance`, and returns true, if its host is ready.
+    pub(super) fn replace_if_ready(&mut self, instance: u32) -> bool {
+        let host = self.layout.host_of(instance);
+        let Some(agent) = self.agents.agent(host).filter(|it| it.ready.is_some()) else {
+            return false;
+        };
+        let mut start = self.starts[&host].clone();
+        (start.replaces, start.check_master_port) = (Some(instance), false);
+        start.job.restart_count = self.restart_count;
+        agent.start(start);
+        true
     }
 
     fn describe_job(&self) -> io::Result<Job> {
@@ -56,6 +75,7 @@ impl Supervisor {
         Ok(Job {
             id: self.job_id.clone(),
             layout: self.layout.clone(),
+            generation: self.generation,
             restart_count: self.restart_count,
             max_restarts: options.max_restarts,
             nonce: crate::secret::random(16)?,

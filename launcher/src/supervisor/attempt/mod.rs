@@ -1,5 +1,6 @@
 //! One start of the job, from reaching the hosts until nothing of it is left.
 
+mod on_loss;
 mod on_signal;
 
 use std::time::Duration;
@@ -8,6 +9,7 @@ use popdist::coordinator::{Coordinator, Event};
 use popdist::{Failure, FailureKind};
 use tokio::time::Instant;
 
+use self::on_loss::Seats;
 use super::Supervisor;
 use super::blame::{Blame, Cause, Record};
 use super::input::Input;
@@ -23,7 +25,8 @@ const DOUBT_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Outcome {
     pub report: Report,
-    pub failed_instance: Option<u32>,
+    /// Those that a restart may leave out.
+    pub failed_instances: Vec<u32>,
     pub lost_hosts: Vec<usize>,
 }
 
@@ -42,6 +45,7 @@ pub(super) struct Attempt<'a> {
     job: &'a mut Supervisor,
     phase: Phase,
     blame: Blame,
+    seats: Seats,
     lost_hosts: Vec<usize>,
     coordinator: Option<Coordinator>,
     has_aborted: bool,
@@ -54,6 +58,7 @@ impl<'a> Attempt<'a> {
         Self {
             phase: Phase::Connecting,
             blame: Blame::new(job.layout.instances()),
+            seats: Seats::default(),
             lost_hosts: Vec::new(),
             coordinator: None,
             has_aborted: false,
@@ -65,30 +70,35 @@ impl<'a> Attempt<'a> {
 
     pub async fn run(mut self) -> Outcome {
         for host in self.job.layout.clone().hosts_in_use() {
-            if let Err(error) = self
-                .job
-                .agents
-                .connect(host, &self.job.config, &self.job.job_secret)
-                .await
-            {
-                let name = &self.job.config.hosts[host].name;
-                self.blame.failed(Cause::Launcher(format!(
-                    "cannot start an agent on host {name}: {error}"
-                )));
+            if let Err(reason) = self.connect(host).await {
+                self.blame.failed(Cause::Launcher(reason));
             }
         }
         while self.advance().await {
             self.handle_next_event().await;
         }
-        let report = self
-            .blame
-            .cause()
-            .map_or_else(|| self.report_without_failure(), |cause| self.report(cause));
+        let report = match self.blame.cause().cloned() {
+            Some(cause) => self.report_on_failed_start(&cause),
+            None => self.report_without_failure(),
+        };
+        let blamed = self.blame.cause().and_then(Cause::instance);
         Outcome {
             report,
-            failed_instance: self.blame.cause().and_then(Cause::instance),
+            failed_instances: self.seats.failed_instances(blamed),
             lost_hosts: self.lost_hosts,
         }
+    }
+
+    async fn connect(&mut self, host: usize) -> Result<(), String> {
+        let Supervisor {
+            agents,
+            config,
+            job_secret,
+            ..
+        } = &mut *self.job;
+        let name = &config.hosts[host].name;
+        let connected = agents.connect(host, config, job_secret).await;
+        connected.map_err(|error| format!("cannot start an agent on host {name}: {error}"))
     }
 
     fn report(&self, cause: &Cause) -> Report {
@@ -103,6 +113,7 @@ impl<'a> Attempt<'a> {
             layout,
             blame: &self.blame,
             interrupted_by: *interrupted_by,
+            is_first_of_many: self.blame.cause() == Some(cause) && !self.seats.is_regrouping(),
         }
         .report(cause)
     }
@@ -137,6 +148,7 @@ impl<'a> Attempt<'a> {
             }
             return true;
         }
+        self.tend_seats().await;
         self.abort_if_failed().await;
         let now = Instant::now();
         if self.phase == Phase::Running && self.blame.cause().is_some() {
@@ -201,7 +213,7 @@ impl<'a> Attempt<'a> {
     async fn handle_next_event(&mut self) {
         let deadline = match self.phase {
             Phase::Failing(deadline) | Phase::Killing(deadline) => Some(deadline),
-            _ => None,
+            _ => self.seats.deadline(),
         };
         // The rendezvous comes before the agents, as it hears of a failure before the exits.
         tokio::select! {
@@ -226,6 +238,13 @@ impl<'a> Attempt<'a> {
             Event::Joined { .. } => self.uses_popdist = true,
             Event::Waiting { message } => self.job.announce(&format!("poprun-rs: {message}")),
             Event::Failed(failure) => self.blame.failed(Cause::Reported(failure)),
+            Event::Lost(loss) => self.on_loss(loss),
+            Event::Regrouped {
+                generation,
+                admitted,
+                step,
+            } => self.on_regrouped(generation, &admitted, step),
+            Event::HealingEnded => self.dismiss_newcomers(),
             _ => {}
         }
     }
@@ -251,6 +270,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn on_message(&mut self, host: usize, message: FromAgent) {
+        self.hear_coordinator_out();
         let Supervisor {
             config,
             layout,
@@ -262,6 +282,9 @@ impl<'a> Attempt<'a> {
         let agent = agents.agent(host).expect("it was just heard");
         match message {
             FromAgent::Ready(ready) => agent.set_ready(ready),
+            FromAgent::Refused { reason, .. } if self.seats.has_newcomer_on(host, layout) => {
+                self.on_newcomer_refused(host, reason);
+            }
             FromAgent::Refused { reason, status } => self.blame.failed(Cause::Refused {
                 host,
                 reason,
@@ -291,8 +314,8 @@ impl<'a> Attempt<'a> {
                 });
             }
             FromAgent::Exited { instance, exit } => self.on_exit(instance, exit),
-            FromAgent::Stalled { instance } => self.blame.failed(Cause::Stalled(instance)),
-            FromAgent::Drained => agent.is_busy = false,
+            FromAgent::Stalled { instance } => self.on_stall(instance),
+            FromAgent::Drained { starts } => agent.drained_starts = starts,
             FromAgent::WantInput => input
                 .get_or_insert_with(Input::open)
                 .request(agent.outbox().clone()),
@@ -306,7 +329,10 @@ impl<'a> Attempt<'a> {
             .job
             .interrupted_by
             .is_some_and(|signal| Ending::Signal(signal).status() == exit.ending.status());
-        if !has_obeyed && exit.ending != Ending::Status(0) {
+        let has_failed = !has_obeyed && exit.ending != Ending::Status(0);
+        if self.goes_on_without(instance, has_failed) {
+            return self.blame.finished(instance, exit);
+        } else if has_failed {
             return self.blame.exited(instance, exit);
         }
         self.blame.finished(instance, exit);
@@ -321,22 +347,20 @@ impl<'a> Attempt<'a> {
                 .job
                 .agents
                 .agent(host)
-                .is_some_and(|agent| !agent.is_busy);
+                .is_some_and(|agent| !agent.is_busy());
         let ssh_stderr = self.job.agents.abandon(host);
         let instances = self.job.layout.instances_on(host);
         if instances.is_empty() {
             return;
         }
         self.lost_hosts.push(host);
-        if !has_finished {
-            self.blame.host_lost(
-                Cause::HostLost {
-                    host,
-                    reason,
-                    ssh_stderr,
-                },
-                instances,
-            );
+        let cause = Cause::HostLost {
+            host,
+            reason,
+            ssh_stderr,
+        };
+        if !self.goes_on_without_host(host, &cause) && !has_finished {
+            self.blame.host_lost(cause, instances);
         }
     }
 }
