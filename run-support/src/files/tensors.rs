@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail};
 use half::f16;
 use ndarray::ArrayD;
 use poprun_runtime::{Element, NamedTensors, Tensor};
-use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+pub use safetensors::tensor::Dtype;
+use safetensors::tensor::{SafeTensors, TensorView};
 use serde_json::json;
 
 pub type Metadata = BTreeMap<String, String>;
@@ -18,6 +19,31 @@ const _: () = assert!(
     cfg!(target_endian = "little"),
     "elements are stored as they lie in memory"
 );
+
+/// A tensor of any type that safetensors has, with its elements in row-major order.
+#[derive(Clone, Debug)]
+pub struct Raw<'a> {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+pub type RawTensors<'a> = BTreeMap<String, Raw<'a>>;
+
+pub fn all_raw(tensors: &NamedTensors) -> RawTensors<'_> {
+    let named = tensors.iter().map(|(name, tensor)| {
+        let ((dtype, bytes), shape) = (raw(tensor), tensor.shape().to_vec());
+        (
+            name.clone(),
+            Raw {
+                dtype,
+                shape,
+                bytes,
+            },
+        )
+    });
+    named.collect()
+}
 
 /// A tensor's type, and its elements in row-major order.
 pub fn raw(tensor: &Tensor) -> (Dtype, Cow<'_, [u8]>) {
@@ -38,20 +64,33 @@ pub fn raw(tensor: &Tensor) -> (Dtype, Cow<'_, [u8]>) {
     }
 }
 
-/// Writes the same bytes every time, which the `safetensors` crate does not do with metadata.
 pub fn write(out: &mut impl Write, tensors: &NamedTensors, metadata: &Metadata) -> io::Result<()> {
-    let mut entries: Vec<_> = tensors
-        .iter()
-        .map(|(name, t)| (name, t.shape(), raw(t)))
-        .collect();
+    write_raw(out, &all_raw(tensors), metadata)
+}
+
+/// Writes the same bytes every time, which the `safetensors` crate does not do with metadata.
+pub fn write_raw(
+    out: &mut impl Write,
+    tensors: &RawTensors,
+    metadata: &Metadata,
+) -> io::Result<()> {
+    let mut entries: Vec<_> = tensors.iter().collect();
     // With the widest elements first, each is aligned in the file.
-    entries.sort_by_key(|(_, _, (dtype, _))| std::cmp::Reverse(dtype.bitsize()));
+    entries.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.bitsize()));
     let mut header = BTreeMap::new();
     if !metadata.is_empty() {
         header.insert("__metadata__", json!(metadata));
     }
     let mut end = 0;
-    for (name, shape, (dtype, bytes)) in &entries {
+    for (
+        name,
+        Raw {
+            dtype,
+            shape,
+            bytes,
+        },
+    ) in &entries
+    {
         let offsets = [end, end + bytes.len()];
         header.insert(
             name,
@@ -65,7 +104,7 @@ pub fn write(out: &mut impl Write, tensors: &NamedTensors, metadata: &Metadata) 
     out.write_all(&header)?;
     entries
         .iter()
-        .try_for_each(|(_, _, (_, bytes))| out.write_all(bytes))
+        .try_for_each(|(_, tensor)| out.write_all(&tensor.bytes))
 }
 
 pub fn read(path: &Path) -> Result<NamedTensors> {
@@ -82,6 +121,22 @@ pub fn parse(bytes: &[u8]) -> Result<NamedTensors> {
         ))
     };
     file.iter().map(tensor).collect()
+}
+
+pub fn parse_raw(bytes: &[u8]) -> Result<RawTensors<'_>> {
+    let named = SafeTensors::deserialize(bytes)?.tensors().into_iter();
+    let raw = named.map(|(name, view)| {
+        let (dtype, shape, bytes) = (view.dtype(), view.shape().to_vec(), view.data().into());
+        (
+            name,
+            Raw {
+                dtype,
+                shape,
+                bytes,
+            },
+        )
+    });
+    Ok(raw.collect())
 }
 
 pub fn parse_metadata(bytes: &[u8]) -> Result<Metadata> {

@@ -3,7 +3,7 @@
 use prost::Message;
 use prost::bytes::Bytes;
 
-use super::metrics::Record;
+use super::metrics::{Record, TEST_PREFIX};
 
 /// The `status` of a [`SessionLog`] that marks a start.
 const STATUS_START: i32 = 1;
@@ -92,8 +92,18 @@ impl Encoder {
         values.extend(scalars.into_iter().filter_map(|(tag, value)| {
             Some(Scalar {
                 tag: tag.into(),
-                value: Some(value? as f32),
+                value: Some(value.filter(|value| !value.is_nan())? as f32),
             })
+        }));
+        values.extend(record.values.iter().map(|(name, &value)| {
+            let tag = match name.strip_prefix(TEST_PREFIX) {
+                Some(name) => format!("test/{name}"),
+                None => format!("train/{name}"),
+            };
+            Scalar {
+                tag: tag.into(),
+                value: Some(value as f32),
+            }
         }));
         append_frame(out, &self.0);
     }

@@ -1,5 +1,6 @@
 //! `metrics.jsonl`, which has one line for each step, and its twin for TensorBoard.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
@@ -37,6 +38,60 @@ pub struct Record {
     pub test_loss: Option<f64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub instance_seconds: Vec<InstanceSeconds>,
+    /// A script's other values. The names of its scores begin with [`TEST_PREFIX`].
+    #[serde(skip)]
+    pub values: BTreeMap<String, f64>,
+}
+
+pub const TEST_PREFIX: &str = "test_";
+
+/// Who wrote a folder, which decides what the keys of its lines mean.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Author {
+    #[default]
+    Train,
+    /// Its lines have the values that it chose to record, under its own names.
+    Script,
+}
+
+#[derive(Deserialize)]
+struct ScriptLine {
+    step: u64,
+    epoch: u64,
+    samples: u64,
+    seconds: f64,
+    time: f64,
+    start: Option<Start>,
+    /// JSON has no NaN, so that is a null.
+    #[serde(flatten)]
+    values: BTreeMap<String, Option<f64>>,
+}
+
+impl Author {
+    /// A loss or a learning rate that a script did not record is NaN.
+    pub fn parse(self, line: &[u8]) -> serde_json::Result<Record> {
+        if self == Author::Train {
+            return serde_json::from_slice(line);
+        }
+        let line: ScriptLine = serde_json::from_slice(line)?;
+        let number = |(name, value): (_, Option<f64>)| Some((name, value?));
+        let mut values: BTreeMap<String, _> = line.values.into_iter().filter_map(number).collect();
+        Ok(Record {
+            step: line.step,
+            epoch: line.epoch,
+            loss: values.remove("loss").unwrap_or(f64::NAN),
+            learning_rate: values.remove("learning_rate").unwrap_or(f64::NAN) as f32,
+            samples: line.samples,
+            seconds: line.seconds,
+            time: line.time,
+            start: line.start,
+            accuracy: values.remove("test_accuracy"),
+            test_loss: values.remove("test_loss"),
+            instance_seconds: Vec::new(),
+            values,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,8 +118,8 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// The records in `text`, each with its line. One that a kill cut short is passed over.
-pub fn parse(text: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
-    lines(text).filter_map(|line| Some((serde_json::from_slice(line).ok()?, line)))
+pub fn parse(text: &[u8], author: Author) -> impl Iterator<Item = (Record, &[u8])> {
+    lines(text).filter_map(move |line| Some((author.parse(line).ok()?, line)))
 }
 
 #[derive(Debug)]
@@ -83,10 +138,18 @@ impl MetricsLog {
     /// Keeps the records of the first `steps` steps. The later ones are about to be made again.
     pub fn open(folder: &Folder, steps: u64) -> Result<Self> {
         let old = folder.read(FILE)?.unwrap_or_default();
+        let kept = parse(&old, Author::Train).take_while(|(record, _)| record.step <= steps);
+        Self::beginning_with(folder, kept)
+    }
+
+    pub fn beginning_with<'a>(
+        folder: &Folder,
+        records: impl Iterator<Item = (Record, &'a [u8])>,
+    ) -> Result<Self> {
         let (mut lines, mut events) = (Vec::new(), Vec::new());
         let mut encoder = Encoder::default();
         append_header(&mut events);
-        for (record, line) in parse(&old).take_while(|(record, _)| record.step <= steps) {
+        for (record, line) in records {
             lines.extend(line.iter().chain(b"\n"));
             encoder.append(&mut events, &record);
         }
@@ -108,6 +171,17 @@ impl MetricsLog {
     pub fn append(&mut self, record: &Record) -> Result<()> {
         self.line.clear();
         serde_json::to_writer(&mut self.line, record)?;
+        self.write_line(record)
+    }
+
+    /// Appends a line that was written elsewhere, and from which `record` was read.
+    pub fn append_line(&mut self, line: &str, record: &Record) -> Result<()> {
+        self.line.clear();
+        self.line.extend(line.as_bytes());
+        self.write_line(record)
+    }
+
+    fn write_line(&mut self, record: &Record) -> Result<()> {
         self.line.push(b'\n');
         self.lines
             .write_all(&self.line)
@@ -156,7 +230,7 @@ mod tests {
         straggler.append(&record(5)).unwrap();
         let text = folder.read(FILE).unwrap().unwrap();
         assert_eq!(
-            Vec::from_iter(parse(&text).map(|(record, _)| record)),
+            Vec::from_iter(parse(&text, Author::Train).map(|(record, _)| record)),
             [1, 2, 3].map(record)
         );
         assert_eq!(text.iter().filter(|&&byte| byte == b'\n').count(), 3);

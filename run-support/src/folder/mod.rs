@@ -11,6 +11,7 @@ use poprun_runtime::NamedTensors;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use self::metrics::Author;
 use crate::files::tensors::{self, Metadata};
 use crate::recovery::Folder;
 
@@ -26,6 +27,9 @@ const FORMAT_VERSION: u32 = 1;
 
 /// The keys of `run.json` that a program writes or reads. The file adds the folder's version.
 pub trait Info: Sized {
+    /// Whether it can be read from a script's folder, whose model only that script knows.
+    const FITS_SCRIPTS: bool = false;
+
     fn publish(&self, folder: &Folder) -> Result<()>
     where
         Self: Serialize,
@@ -52,12 +56,17 @@ pub trait Info: Sized {
         let damaged = || format!("{} is damaged", path.display());
         let Versioned {
             format_version,
-            info: (),
+            info: Authored { author },
         } = serde_json::from_slice(&text).with_context(damaged)?;
         ensure!(
             format_version <= FORMAT_VERSION,
             "{} has format version {format_version}, and this release reads up to {FORMAT_VERSION}: upgrade poprun-rs",
             path.display()
+        );
+        ensure!(
+            Self::FITS_SCRIPTS || author == Author::Train,
+            "{} is the run of a PyTorch script, and has weights but no model: load its {WEIGHTS} with load_state_dict, and export that model to ONNX",
+            folder.display()
         );
         serde_json::from_slice(&text).with_context(damaged)
     }
@@ -68,6 +77,12 @@ struct Versioned<T> {
     format_version: u32,
     #[serde(flatten)]
     info: T,
+}
+
+#[derive(Deserialize)]
+struct Authored {
+    #[serde(default)]
+    author: Author,
 }
 
 pub fn publish_weights(folder: &Folder, name: &str, weights: &NamedTensors) -> Result<()> {

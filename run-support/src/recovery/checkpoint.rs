@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
-use poprun_runtime::{NamedTensors, Tensor};
+use poprun_runtime::NamedTensors;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
-use crate::files::tensors::{self, Metadata};
+use crate::files::tensors::{self, Metadata, Raw, RawTensors};
 
 pub const FORMAT_VERSION: u32 = 1;
 
@@ -62,16 +62,14 @@ impl Manifest {
 pub struct NewerVersion(u32);
 
 /// The CRC-32 of each tensor's type name, shape and elements.
-pub fn checksums(state: &NamedTensors) -> BTreeMap<String, u32> {
-    let checksum = |tensor: &Tensor| {
-        let (dtype, bytes) = tensors::raw(tensor);
+pub fn checksums(state: &RawTensors) -> BTreeMap<String, u32> {
+    let checksum = |tensor: &Raw| {
         let mut crc = crc32fast::Hasher::new();
-        crc.update(dtype.to_string().as_bytes());
-        tensor
-            .shape()
-            .iter()
-            .for_each(|&size| crc.update(&(size as u64).to_le_bytes()));
-        crc.update(&bytes);
+        crc.update(tensor.dtype.to_string().as_bytes());
+        for &size in &tensor.shape {
+            crc.update(&(size as u64).to_le_bytes());
+        }
+        crc.update(&tensor.bytes);
         crc.finalize()
     };
     state
@@ -80,17 +78,26 @@ pub fn checksums(state: &NamedTensors) -> BTreeMap<String, u32> {
         .collect()
 }
 
-pub fn write(out: &mut impl Write, manifest: &Manifest, state: &NamedTensors) -> io::Result<()> {
+pub fn write(out: &mut impl Write, manifest: &Manifest, state: &RawTensors) -> io::Result<()> {
     let metadata = Metadata::from([
         ("format_version".into(), FORMAT_VERSION.to_string()),
         ("manifest".into(), manifest.to_json()),
         ("manifest_checksum".into(), manifest.checksum().to_string()),
     ]);
-    tensors::write(out, state, &metadata)
+    tensors::write_raw(out, state, &metadata)
 }
 
-/// Reads and verifies a file. Every error but [`NewerVersion`] means that it is damaged.
-pub fn parse(bytes: &[u8]) -> Result<(Manifest, Checkpoint)> {
+/// The file's contents, as a copy that outlasts changes to `state`.
+pub fn encode(manifest: &Manifest, state: &RawTensors) -> Vec<u8> {
+    let payload: usize = state.values().map(|tensor| tensor.bytes.len()).sum();
+    // A vector that had to grow would hold the state twice. Room that is never touched is free.
+    let mut bytes = Vec::with_capacity(payload + payload / 16 + (1 << 20));
+    write(&mut bytes, manifest, state).expect("a vector takes any bytes");
+    bytes
+}
+
+/// Checks a file. Every error but [`NewerVersion`] means that it is damaged.
+fn verify(bytes: &[u8]) -> Result<Manifest> {
     let metadata = tensors::parse_metadata(bytes)?;
     let field = |name| {
         metadata
@@ -106,16 +113,34 @@ pub fn parse(bytes: &[u8]) -> Result<(Manifest, Checkpoint)> {
         "its manifest has the wrong checksum"
     );
     let manifest: Manifest = serde_json::from_str(manifest)?;
-    let state = tensors::parse(bytes)?;
+    let state = tensors::parse_raw(bytes)?;
     if let Some(name) = first_difference(&manifest.checksums, &checksums(&state)) {
         anyhow::bail!("tensor {name} has the wrong checksum");
     }
-    let checkpoint = Checkpoint {
-        step: manifest.step,
-        state,
-        notes: manifest.notes.clone(),
-    };
-    Ok((manifest, checkpoint))
+    Ok(manifest)
+}
+
+/// A checkpoint's file, whose checksums are right.
+#[derive(Debug)]
+pub struct Verified {
+    /// What it says of itself.
+    pub manifest: Manifest,
+    /// The whole file.
+    pub bytes: Vec<u8>,
+}
+
+impl Verified {
+    pub(crate) fn new(bytes: Vec<u8>) -> Result<Self> {
+        verify(&bytes).map(|manifest| Self { manifest, bytes })
+    }
+
+    pub(crate) fn decode(self) -> Result<Checkpoint> {
+        Ok(Checkpoint {
+            step: self.manifest.step,
+            state: tensors::parse(&self.bytes)?,
+            notes: self.manifest.notes,
+        })
+    }
 }
 
 /// The first name that only one side has, or that has two values.
@@ -144,22 +169,24 @@ mod tests {
             settings: [("seed".into(), "0".into())].into(),
             adjustable_settings: Settings::new(),
             notes: BTreeMap::new(),
-            checksums: checksums(&checkpoint.state),
+            checksums: checksums(&tensors::all_raw(&checkpoint.state)),
         };
         let mut bytes = Vec::new();
-        write(&mut bytes, &manifest, &checkpoint.state).unwrap();
+        write(&mut bytes, &manifest, &tensors::all_raw(&checkpoint.state)).unwrap();
         (manifest, checkpoint, bytes)
     }
 
     #[test]
     fn no_flipped_bit_and_no_truncation_goes_unnoticed() {
         let (manifest, checkpoint, bytes) = sample();
-        assert_eq!(parse(&bytes).unwrap(), (manifest, checkpoint));
+        let file = Verified::new(bytes.clone()).unwrap();
+        assert_eq!(file.manifest, manifest);
+        assert_eq!(file.decode().unwrap(), checkpoint);
         for bit in 0..bytes.len() * 8 {
             let mut damaged = bytes.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
-            assert!(parse(&damaged).is_err(), "bit {bit}");
+            assert!(verify(&damaged).is_err(), "bit {bit}");
         }
-        assert!((0..bytes.len()).all(|length| parse(&bytes[..length]).is_err()));
+        assert!((0..bytes.len()).all(|length| verify(&bytes[..length]).is_err()));
     }
 }

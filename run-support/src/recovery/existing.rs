@@ -11,8 +11,12 @@ use super::store;
 
 /// Claims `root` if this instance is the one to write it. It changes none of a run's files, since
 /// another host may yet refuse the job.
-pub fn claim(root: &Path, token: &str, options: &RecoveryOptions) -> Result<Option<Folder>> {
-    let start = Start::from_environment();
+pub fn claim(
+    root: &Path,
+    token: &str,
+    start: Option<Start>,
+    options: &RecoveryOptions,
+) -> Result<Option<Folder>> {
     let Some(folder) = Folder::claim(root, token, start.as_ref())? else {
         return Ok(None);
     };

@@ -20,6 +20,7 @@ const REPLACING: &str = ".writer/replacing";
 #[derive(Debug)]
 pub struct Folder {
     root: PathBuf,
+    token: String,
     staging: Staging,
     lock: Lock,
     replacement: Mutex<Option<Replacement>>,
@@ -48,6 +49,7 @@ impl Folder {
         staging.fence_off_others(root).with_context(unwritable)?;
         Ok(Some(Self {
             root: root.to_owned(),
+            token: token.into(),
             staging,
             lock,
             replacement: Mutex::default(),
@@ -64,6 +66,11 @@ impl Folder {
         self.lock
             .sign(start)
             .with_context(|| unwritable(&self.root))
+    }
+
+    /// The token with which this process claimed the folder.
+    pub fn token(&self) -> &str {
+        &self.token
     }
 
     /// Where the folder is.

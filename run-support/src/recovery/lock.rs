@@ -15,6 +15,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use popdist::Communicator;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::{Deserialize, Serialize};
 
@@ -25,18 +26,20 @@ const RESTART_LOCK: &str = "restart-lock";
 /// Long enough for the instances of a launcher that was just killed to be gone.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 
-/// One start of a job under our launcher.
+/// One generation of a job under our launcher.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
     /// The job's identity, which stays the same when it restarts.
     pub job: String,
+    /// The generation's number.
     pub restart: u64,
 }
 
 impl Start {
-    pub fn from_environment() -> Option<Self> {
+    pub fn of(communicator: &Communicator) -> Option<Self> {
+        std::env::var_os("POPDIST_RESTART_COUNT")?;
         Some(Self {
-            restart: std::env::var("POPDIST_RESTART_COUNT").ok()?.parse().ok()?,
+            restart: communicator.generation().into(),
             job: std::env::var("TORCHELASTIC_RUN_ID").ok()?,
         })
     }

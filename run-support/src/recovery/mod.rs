@@ -5,84 +5,49 @@
 //! end. All three are collective: every instance makes the same calls. The program in
 //! `examples/recoverable_loop.rs` shows the whole of it.
 
+mod agreement;
 mod cadence;
-mod checkpoint;
+pub(crate) mod checkpoint;
 mod existing;
 mod folder;
+mod in_place;
 mod lock;
 mod options;
 mod preemption;
-mod restore;
+pub(crate) mod restore;
 mod settings;
 mod staging;
+mod stopped;
 mod store;
 mod writer;
 
 use std::fmt;
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use nix::sys::signal::Signal;
 use popdist::{Communicator, Reduction};
 
 use crate::console::Console;
+use crate::files::tensors;
 use cadence::{Cadence, Votes};
 pub use checkpoint::Checkpoint;
 use checkpoint::Manifest;
 #[doc(hidden)]
+pub use checkpoint::Verified;
+#[doc(hidden)]
 pub use folder::Folder;
-pub use options::{Existing, RecoveryOptions, Wording};
-use preemption::Preemption;
+use lock::Start;
+pub use options::{Existing, RecoveryOptions, Wording, scratch_folder};
+#[doc(hidden)]
+pub use preemption::Preemption;
+pub use stopped::Stopped;
 use writer::Writer;
 
 /// A run that is being replaced goes at the new one's first checkpoint. A fixed interval may put
 /// that far off, and the new run's metrics would stay out of sight, so it goes after this step.
 const LAST_STEP_BESIDE_OLD_RUN: u64 = 100;
-
-/// A signal stopped the run, at the same step on every instance. Its text says how to resume.
-#[derive(Clone, Debug, thiserror::Error)]
-pub struct Stopped {
-    signal: Signal,
-    step: u64,
-    folder: Option<PathBuf>,
-    existing: Existing,
-    wording: Wording,
-}
-
-impl Stopped {
-    /// The status to exit with: 128 and the signal's number, so that a scheduler runs the job again.
-    pub fn exit_code(&self) -> ExitCode {
-        ExitCode::from(128 + self.signal as u8)
-    }
-}
-
-impl fmt::Display for Stopped {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "stopped by {} after step {}", self.signal, self.step)?;
-        let Wording {
-            resume,
-            overwrite,
-            folder: a_folder,
-        } = self.wording;
-        let Some(folder) = &self.folder else {
-            return write!(
-                out,
-                "; nothing was kept: a run needs {a_folder} to resume from"
-            );
-        };
-        let how = match self.existing {
-            Existing::Overwrite => format!("{resume} in place of {overwrite}"),
-            _ => resume.into(),
-        };
-        write!(
-            out,
-            " and saved in {}; to carry on, run the same command with {how}",
-            folder.display()
-        )
-    }
-}
 
 /// Saves a run as it goes, and catches SIGTERM, SIGINT and SIGHUP for as long as it lives.
 pub struct Recovery {
@@ -93,7 +58,8 @@ pub struct Recovery {
     voted_at: Instant,
     /// One instance for each file system has one.
     writer: Option<Writer>,
-    preemption: Preemption,
+    preemption: Arc<Preemption>,
+    should_admit: bool,
     /// The checkpoint that the run carries on from, until that is announced.
     resumed: Option<Manifest>,
     saved_step: Option<u64>,
@@ -144,32 +110,70 @@ impl Recovery {
         communicator: &Communicator,
         options: RecoveryOptions,
     ) -> Result<(Self, Option<Checkpoint>)> {
-        let topology = communicator.topology();
-        let options = options.setting("replica count", topology.num_total_replicas());
+        let (recovery, newest) = Self::open_undecoded(communicator, options)?;
+        Ok((recovery, newest.map(Verified::decode).transpose()?))
+    }
+
+    pub(crate) fn open_undecoded(
+        communicator: &Communicator,
+        options: RecoveryOptions,
+    ) -> Result<(Self, Option<Verified>)> {
+        let options = with_replica_count(options, communicator);
         let console = Console::new(communicator.index() == 0, false);
-        let token = agree_on_start(communicator, &options)?;
-        let scratch = scratch_folder().map(|path| path.join("run"));
-        let root = options.folder.clone().or(scratch);
-        let cadence = match (&root, options.every_steps) {
-            (None, _) => Cadence::Never,
-            (Some(_), Some(steps)) => Cadence::EverySteps(steps.get()),
-            (Some(_), None) => Cadence::ByCost,
-        };
+        let token = agreement::on_start(communicator, &options)?;
+        let root = options.root();
         if root.is_none() && options.every_steps.is_some() {
             console.warn(format_args!(
                 "no checkpoints are written without {} or --max-restarts",
                 options.wording.folder
             ));
         }
-        let is_first_on_host = topology.local_instance_index() == 0;
-        let folder = match root.filter(|_| is_first_on_host) {
-            Some(root) => existing::claim(&root, &token, &options)?,
+        let folder = match root.filter(|_| is_first_on_host(communicator)) {
+            Some(root) => existing::claim(&root, &token, Start::of(communicator), &options)?,
             None => None,
         };
-        let (resumed, checkpoint) =
-            restore::restore(communicator, console, folder.as_ref(), &options)?.unzip();
+        let newest = restore::restore(communicator, console, folder.as_ref(), &options)?;
+        let mut recovery = Self::without_folder(communicator, options)?;
         // Every folder is this job's by now, so hosts that share one with its writer lock it too.
-        if let Some(root) = options.folder.as_ref().filter(|_| is_first_on_host)
+        recovery.hold_across_restarts();
+        recovery.resumed = newest.as_ref().map(|newest| newest.manifest.clone());
+        recovery.saved_step = newest.as_ref().map(|newest| newest.manifest.step);
+        recovery.writer = folder.map(|folder| Writer::new(folder, recovery.options.companions));
+        if let Some(writer) = &mut recovery.writer {
+            writer.newest = recovery.resumed.as_ref().map(Manifest::checksum);
+        }
+        Ok((recovery, newest))
+    }
+
+    /// It has met no peer, and writes nothing.
+    pub(crate) fn without_folder(
+        communicator: &Communicator,
+        options: RecoveryOptions,
+    ) -> Result<Self> {
+        let cadence = match (options.root(), options.every_steps) {
+            (None, _) => Cadence::Never,
+            (Some(_), Some(steps)) => Cadence::EverySteps(steps.get()),
+            (Some(_), None) => Cadence::ByCost,
+        };
+        Ok(Self {
+            communicator: communicator.clone(),
+            writer: None,
+            options: with_replica_count(options, communicator),
+            cadence,
+            votes: Votes::default(),
+            voted_at: Instant::now(),
+            preemption: Preemption::watch()?,
+            should_admit: false,
+            resumed: None,
+            saved_step: None,
+            saved_at: Instant::now(),
+            stall: Duration::ZERO,
+        })
+    }
+
+    fn hold_across_restarts(&self) {
+        let root = self.options.folder.as_ref();
+        if let Some(root) = root.filter(|_| is_first_on_host(&self.communicator))
             && let Err(error) = lock::hold_across_restarts(root)
         {
             Console::new(true, false).warn(format_args!(
@@ -177,20 +181,6 @@ impl Recovery {
                 root.display()
             ));
         }
-        let recovery = Self {
-            communicator: communicator.clone(),
-            writer: folder.map(|folder| Writer::new(folder, options.companions)),
-            options,
-            cadence,
-            votes: Votes::default(),
-            voted_at: Instant::now(),
-            preemption: Preemption::watch()?,
-            resumed,
-            saved_step: checkpoint.as_ref().map(|checkpoint| checkpoint.step),
-            saved_at: Instant::now(),
-            stall: Duration::ZERO,
-        };
-        Ok((recovery, checkpoint))
     }
 
     /// Saves the result of `checkpoint` if one is due after `step` steps, or if any instance got a
@@ -207,20 +197,31 @@ impl Recovery {
             return Ok(None);
         }
         let (is_due, signal) = self.vote(step)?;
-        if is_due || (signal.is_some() && self.cadence != Cadence::Never) {
+        let is_leaving = signal.is_some() || self.should_admit;
+        if is_due || (is_leaving && self.cadence != Cadence::Never) {
             self.save(checkpoint)?;
         }
-        let Some(signal) = signal else {
-            return Ok(None);
-        };
-        self.settle()?;
-        Ok(Some(Stopped {
+        if is_leaving {
+            self.settle()?;
+        }
+        Ok(signal.map(|signal| self.stopped(signal, step)))
+    }
+
+    /// Whether the last [`after_step`](Self::after_step) has saved its step because a newcomer
+    /// waits, which only happens in a program that [heals](Communicator::start_healing). Drop this,
+    /// [`admit`](Communicator::admit) the newcomer, and open another: no step is lost.
+    pub fn should_admit(&self) -> bool {
+        self.should_admit
+    }
+
+    pub(crate) fn stopped(&self, signal: Signal, step: u64) -> Stopped {
+        Stopped {
             signal,
             step,
             folder: self.options.folder.clone(),
             existing: self.options.existing,
             wording: self.options.wording,
-        }))
+        }
     }
 
     /// Saves the last checkpoint, from which the run can be extended, and waits until it is on disk.
@@ -236,31 +237,39 @@ impl Recovery {
     /// The user's run folder, on the instances that write it.
     #[doc(hidden)]
     pub fn output(&self) -> Option<&Folder> {
-        self.options
-            .folder
-            .as_ref()
-            .and(self.writer.as_ref())
-            .map(Writer::folder)
+        self.shared_output().map(Arc::as_ref)
+    }
+
+    pub(crate) fn shared_output(&self) -> Option<&Arc<Folder>> {
+        let writer = self.options.folder.as_ref().and(self.writer.as_ref());
+        writer.map(Writer::folder)
     }
 
     fn awaits_first_fixed_checkpoint(&self) -> bool {
         self.saved_step.is_none() && matches!(self.cadence, Cadence::EverySteps(_))
     }
 
-    /// Finds out whether all instances are ready for a checkpoint, and whether any got a signal.
-    fn vote(&mut self, step: u64) -> Result<(bool, Option<Signal>)> {
+    /// Whether this instance is for a checkpoint after `step` steps.
+    pub(crate) fn is_due(&mut self, step: u64) -> Result<bool> {
         let writing = self
             .writer
             .as_mut()
             .map_or(Ok(Some(Duration::ZERO)), Writer::poll)?;
         let cost = writing.map(|writing| writing + self.stall);
+        Ok(self.cadence.is_due(step, self.saved_at.elapsed(), cost))
+    }
+
+    /// Finds out whether all instances are ready for a checkpoint, and whether any got a signal.
+    fn vote(&mut self, step: u64) -> Result<(bool, Option<Signal>)> {
         let mut ballot = [
-            u8::from(!self.cadence.is_due(step, self.saved_at.elapsed(), cost)),
+            u8::from(!self.is_due(step)?),
             u8::from(self.voted_at.elapsed() > Votes::SPACING),
             self.preemption.signal(),
+            u8::from(self.communicator.has_newcomer()),
         ];
         self.communicator.all_reduce(&mut ballot, Reduction::Max)?;
-        let [not_due, late, signal] = ballot;
+        let [not_due, late, signal, has_newcomer] = ballot;
+        self.should_admit = has_newcomer == 1;
         self.votes.held(late == 1);
         self.voted_at = Instant::now();
         Ok((not_due == 0, Signal::try_from(i32::from(signal)).ok()))
@@ -270,70 +279,45 @@ impl Recovery {
         let started = Instant::now();
         let checkpoint = checkpoint()?;
         let manifest = self.compare_across_instances(&checkpoint)?;
+        let Checkpoint { step, state, .. } = checkpoint;
         if let Some(writer) = &mut self.writer {
-            writer.start(manifest, checkpoint.state)?;
+            writer.start(step, move |file| {
+                checkpoint::write(file, &manifest, &tensors::all_raw(&state))
+            })?;
         }
-        self.saved_step = Some(checkpoint.step);
+        self.note_save(step, started);
+        Ok(())
+    }
+
+    fn note_save(&mut self, step: u64, started: Instant) {
+        self.saved_step = Some(step);
         self.saved_at = Instant::now();
         self.stall = self.saved_at - started;
-        Ok(())
     }
 
     /// Waits for every host's write.
     fn settle(&mut self) -> Result<()> {
-        self.writer.as_mut().map(Writer::wait).transpose()?;
+        self.await_write()?;
         Ok(self.communicator.barrier()?)
+    }
+
+    pub(crate) fn await_write(&mut self) -> Result<()> {
+        self.writer.as_mut().map_or(Ok(()), Writer::wait)
     }
 
     /// Fails on every instance unless all hold the same checkpoint.
     fn compare_across_instances(&self, checkpoint: &Checkpoint) -> Result<Manifest> {
-        let manifest = Manifest {
-            step: checkpoint.step,
-            settings: self.options.settings.clone(),
-            adjustable_settings: self.options.adjustable_settings.clone(),
-            notes: checkpoint.notes.clone(),
-            checksums: checkpoint::checksums(&checkpoint.state),
-        };
-        let hashes = self.communicator.all_gather_values(&manifest.checksum())?;
-        let Some(odd) = hashes.iter().position(|&hash| hash != hashes[0]) else {
-            return Ok(manifest);
-        };
-        let [first, other] = [0, odd].map(|root| {
-            self.communicator
-                .broadcast_value(Some(&manifest.checksums), root)
-        });
-        let place = match checkpoint::first_difference(&first?, &other?) {
-            Some(name) => format!("tensor {name}"),
-            None => "the step or a note".into(),
-        };
-        bail!(
-            "the replicas have diverged by step {}: {place} differs between instance 0 and instance {odd}, so this state was not saved",
-            checkpoint.step
-        )
+        let state = tensors::all_raw(&checkpoint.state);
+        let manifest = self.manifest(checkpoint.step, checkpoint.notes.clone(), &state);
+        self.compare(&manifest).map(|()| manifest)
     }
 }
 
-/// The launcher's folder on this host, which lasts through the job's restarts, if it may have any.
-#[doc(hidden)]
-pub fn scratch_folder() -> Option<PathBuf> {
-    std::env::var_os("POPRUN_SCRATCH").map(PathBuf::from)
+fn with_replica_count(options: RecoveryOptions, communicator: &Communicator) -> RecoveryOptions {
+    let replicas = communicator.topology().num_total_replicas();
+    options.setting("replica count", replicas)
 }
 
-/// Checks that all instances were given the same run, and returns a token for this start of it.
-fn agree_on_start(communicator: &Communicator, options: &RecoveryOptions) -> Result<String> {
-    let mut mine = options.settings.clone();
-    mine.extend(options.adjustable_settings.clone());
-    let token = popdist::Secret::random()?
-        .expose()
-        .chars()
-        .take(16)
-        .collect::<String>();
-    let (token, first) = communicator.broadcast_value(Some(&(token, mine.clone())), 0)?;
-    if let Some(name) = checkpoint::first_difference(&first, &mine) {
-        bail!(
-            "instance {} does not have the {name} of instance 0: every host needs the same options and files",
-            communicator.index()
-        );
-    }
-    Ok(token)
+fn is_first_on_host(communicator: &Communicator) -> bool {
+    communicator.topology().local_instance_index() == 0
 }

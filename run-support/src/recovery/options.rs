@@ -23,6 +23,7 @@ pub enum Existing {
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Wording {
+    /// Empty if the same command resumes.
     pub resume: &'static str,
     pub overwrite: &'static str,
     pub folder: &'static str,
@@ -42,6 +43,7 @@ impl Default for Wording {
 #[derive(Clone, Debug, Default)]
 pub struct RecoveryOptions {
     pub(super) folder: Option<PathBuf>,
+    pub(super) scratch_name: Option<String>,
     pub(super) existing: Existing,
     pub(super) wording: Wording,
     pub(super) every_steps: Option<NonZeroU64>,
@@ -79,6 +81,27 @@ impl RecoveryOptions {
         self
     }
 
+    /// The settings of both kinds, which all instances must share.
+    #[doc(hidden)]
+    pub fn all_settings(&self) -> Settings {
+        let mut all = self.settings.clone();
+        all.extend(self.adjustable_settings.clone());
+        all
+    }
+
+    /// Keeps this run apart from the job's other runs that have no folder.
+    pub(crate) fn scratch_name(mut self, name: String) -> Self {
+        self.scratch_name = Some(name);
+        self
+    }
+
+    /// Where checkpoints go: the user's folder, or else the launcher's, if the job may restart.
+    pub(super) fn root(&self) -> Option<PathBuf> {
+        let name = self.scratch_name.as_deref().unwrap_or("run");
+        let scratch = || Some(scratch_folder()?.join(name));
+        self.folder.clone().or_else(scratch)
+    }
+
     /// Makes messages name the program's own options.
     #[doc(hidden)]
     pub fn wording(mut self, wording: Wording) -> Self {
@@ -99,4 +122,10 @@ impl RecoveryOptions {
         (self.companions, self.results, self.products) = (companions, results, products);
         self
     }
+}
+
+/// The launcher's folder on this host, which lasts through the job's restarts, if it may have any.
+#[doc(hidden)]
+pub fn scratch_folder() -> Option<PathBuf> {
+    std::env::var_os("POPRUN_SCRATCH").map(PathBuf::from)
 }

@@ -1,6 +1,7 @@
 //! Turns the signals that ask a job to stop into a flag that the training loop reads.
 
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
@@ -8,6 +9,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 const SIGNALS: [Signal; 3] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP];
 
 static RECEIVED: AtomicU8 = AtomicU8::new(0);
+static CURRENT: Mutex<Weak<Preemption>> = Mutex::new(Weak::new());
 
 extern "C" fn remember(signal: std::ffi::c_int) {
     RECEIVED.store(signal as u8, Ordering::Relaxed);
@@ -20,7 +22,15 @@ pub struct Preemption {
 }
 
 impl Preemption {
-    pub fn watch() -> nix::Result<Self> {
+    /// Shares the watch that is on, if one is, so that a signal is not forgotten.
+    pub fn watch() -> nix::Result<Arc<Self>> {
+        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+        let watch = current.upgrade().map_or_else(Self::begin, Ok)?;
+        *current = Arc::downgrade(&watch);
+        Ok(watch)
+    }
+
+    fn begin() -> nix::Result<Arc<Self>> {
         RECEIVED.store(0, Ordering::Relaxed);
         let ours = SigAction::new(
             SigHandler::Handler(remember),
@@ -36,7 +46,7 @@ impl Preemption {
             }
             replaced.push((signal, old));
         }
-        Ok(Self { replaced })
+        Ok(Arc::new(Self { replaced }))
     }
 
     /// The number of the signal that arrived, or 0.

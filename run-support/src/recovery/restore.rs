@@ -5,12 +5,12 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use popdist::Communicator;
 
-use super::checkpoint::{self, Checkpoint, Manifest};
+use super::checkpoint::{Manifest, Verified};
 use super::existing;
 use super::folder::Folder;
 use super::options::RecoveryOptions;
 use super::settings::differences;
-use super::store::{self, Damaged, Found};
+use super::store::{self, Damaged};
 use crate::console::Console;
 
 /// Gives every instance, and every folder, the newest good checkpoint that any folder has.
@@ -19,7 +19,7 @@ pub fn restore(
     console: Console,
     folder: Option<&Folder>,
     options: &RecoveryOptions,
-) -> Result<Option<(Manifest, Checkpoint)>> {
+) -> Result<Option<Verified>> {
     let kept = folder.filter(|folder| !folder.is_replacing());
     let (found, damaged) = match kept {
         Some(folder) => inspect(folder, options)?,
@@ -60,17 +60,19 @@ pub fn restore(
     }
     let bytes =
         broadcast(communicator, found.map(|found| found.bytes), source)?.unwrap_or_default();
-    let (manifest, checkpoint) = checkpoint::parse(&bytes)?;
+    let newest = Verified::new(bytes)?;
     if let Some(folder) = receiver {
-        store::add(folder, manifest.step, |file| file.write_all(&bytes))?;
+        store::add(folder, newest.manifest.step, |file| {
+            file.write_all(&newest.bytes)
+        })?;
     }
-    Ok(Some((manifest, checkpoint)))
+    Ok(Some(newest))
 }
 
 /// Finds the folder's newest good checkpoint and the damaged ones, and refuses another run's.
-fn inspect(folder: &Folder, options: &RecoveryOptions) -> Result<(Option<Found>, Vec<Damaged>)> {
+fn inspect(folder: &Folder, options: &RecoveryOptions) -> Result<(Option<Verified>, Vec<Damaged>)> {
     let (found, damaged) = store::newest(folder)?;
-    if let Some(Found { manifest, .. }) = &found {
+    if let Some(Verified { manifest, .. }) = &found {
         let differences = differences(&manifest.settings, &options.settings);
         if !differences.is_empty() {
             bail!(
@@ -128,7 +130,7 @@ fn newest_offer(steps: impl Iterator<Item = Option<u64>>) -> Option<usize> {
 }
 
 /// Sends `source`'s bytes to everyone. Unlike a value, they may be of any size.
-fn broadcast(
+pub fn broadcast(
     communicator: &Communicator,
     bytes: Option<Vec<u8>>,
     source: usize,

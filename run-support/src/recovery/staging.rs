@@ -24,6 +24,11 @@ pub struct Staging {
     for_checkpoints: PathBuf,
 }
 
+/// Whether the instance that holds `token` writes to `root`, and not to another host's folder.
+pub fn exists(root: &Path, token: &str) -> bool {
+    root.join(PRIVATE).join(token).is_dir()
+}
+
 impl Staging {
     /// `None` means that another instance with this token was first.
     pub fn create(root: &Path, token: &str) -> io::Result<Option<Self>> {

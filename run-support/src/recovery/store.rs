@@ -5,19 +5,13 @@ use std::io::{self, ErrorKind};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::checkpoint::{self, Manifest, NewerVersion};
+use super::checkpoint::{NewerVersion, Verified};
 use super::folder::Folder;
 
 pub const SUBFOLDER: &str = "checkpoints";
 /// Tells a run whose checkpoints were removed from one that never had any.
 pub const HAS_SAVED: &str = ".writer/has-saved";
 const KEPT: usize = 2;
-
-/// A checkpoint whose checksums are right.
-pub struct Found {
-    pub manifest: Manifest,
-    pub bytes: Vec<u8>,
-}
 
 /// A checkpoint whose checksums are wrong.
 pub struct Damaged {
@@ -58,12 +52,12 @@ pub fn names(folder: &Folder) -> Result<Vec<String>> {
 }
 
 /// The newest good checkpoint, and the damaged ones after it.
-pub fn newest(folder: &Folder) -> Result<(Option<Found>, Vec<Damaged>)> {
+pub fn newest(folder: &Folder) -> Result<(Option<Verified>, Vec<Damaged>)> {
     let mut damaged = Vec::new();
     for name in names(folder)? {
         let bytes = folder.read(&name)?.unwrap_or_default();
-        match checkpoint::parse(&bytes) {
-            Ok((manifest, _)) => return Ok((Some(Found { manifest, bytes }), damaged)),
+        match Verified::new(bytes) {
+            Ok(found) => return Ok((Some(found), damaged)),
             Err(error) if error.is::<NewerVersion>() => {
                 bail!(
                     "cannot resume from {}: {error}",

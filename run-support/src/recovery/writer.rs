@@ -1,14 +1,14 @@
 //! Writes checkpoints off the training thread, one at a time.
 
+use std::fs::File;
+use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
-use poprun_runtime::NamedTensors;
 
-use super::checkpoint::{self, Manifest};
 use super::folder::Folder;
 use super::store;
 
@@ -18,6 +18,8 @@ pub struct Writer {
     companions: &'static [&'static str],
     in_flight: Option<JoinHandle<Result<Duration>>>,
     last_duration: Duration,
+    /// The checksum of the newest manifest that the folder has, or is being given.
+    pub newest: Option<u32>,
 }
 
 impl Writer {
@@ -27,15 +29,20 @@ impl Writer {
             companions,
             in_flight: None,
             last_duration: Duration::ZERO,
+            newest: None,
         }
     }
 
-    pub fn folder(&self) -> &Folder {
+    pub fn folder(&self) -> &Arc<Folder> {
         &self.folder
     }
 
     /// Starts a write, once the one before it has ended.
-    pub fn start(&mut self, manifest: Manifest, state: NamedTensors) -> Result<()> {
+    pub fn start(
+        &mut self,
+        step: u64,
+        fill: impl FnOnce(&mut File) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
         self.wait()?;
         let (folder, companions) = (self.folder.clone(), self.companions);
         let write = move || {
@@ -44,9 +51,7 @@ impl Writer {
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
             // After a power cut, a checkpoint must not be ahead of the metrics that lead up to it.
             companions.iter().try_for_each(|name| folder.sync(name))?;
-            store::add(&folder, manifest.step, |file| {
-                checkpoint::write(file, &manifest, &state)
-            })?;
+            store::add(&folder, step, fill)?;
             Ok(started.elapsed())
         };
         let thread = std::thread::Builder::new()

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use super::escape;
+
 const WIDTH: f64 = 520.0;
 const HEIGHT: f64 = 260.0;
 const LEFT: f64 = 62.0;
@@ -19,7 +21,7 @@ pub struct Series {
 }
 
 pub struct Chart {
-    pub title: &'static str,
+    pub title: String,
     pub x_label: &'static str,
     pub y_from_zero: bool,
     pub series: Vec<Series>,
@@ -94,14 +96,14 @@ impl Display for Chart {
         let x = |value| x_axis.place(value, LEFT, RIGHT);
         let y = |value| y_axis.place(value, BOTTOM, TOP);
 
-        write!(out, "<figure><h2>{}</h2><p class=legend>", self.title)?;
+        let title = escape(&self.title);
+        write!(out, "<figure><h2>{title}</h2><p class=legend>")?;
         for Series { name, colour, .. } in series.clone() {
             write!(out, "<span><i class={colour}></i>{name}</span>")?;
         }
         write!(
             out,
-            "</p><svg viewBox='0 0 {WIDTH} {HEIGHT}' role=img aria-label='{}'>",
-            self.title
+            "</p><svg viewBox='0 0 {WIDTH} {HEIGHT}' role=img aria-label='{title}'>"
         )?;
         for (value, label) in y_axis.ticks() {
             write!(

@@ -12,22 +12,27 @@ use serde::Deserialize;
 
 use crate::console::Console;
 use crate::files::whole;
-use crate::folder::metrics::{self, Record};
+use crate::folder::metrics::{self, Author, Record};
 use crate::folder::{Info, REPORT, RESULT};
 
 /// The part of `run.json` that the page shows.
 #[derive(Deserialize)]
 struct Described {
     model: String,
+    #[serde(default)]
+    author: Author,
+    #[serde(default)]
     data: Classes,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Classes {
     class_names: Option<Vec<String>>,
 }
 
-impl Info for Described {}
+impl Info for Described {
+    const FITS_SCRIPTS: bool = true;
+}
 
 /// What the page shows.
 struct Run {
@@ -60,7 +65,9 @@ fn read(folder: &Path, console: Console) -> Result<Run> {
     let info = Described::read(folder)?;
     let path = folder.join(metrics::FILE);
     let text = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    let records: Vec<_> = metrics::parse(&text).map(|(record, _)| record).collect();
+    let records: Vec<_> = metrics::parse(&text, info.author)
+        .map(|(record, _)| record)
+        .collect();
     ensure!(
         !records.is_empty(),
         "{} has no line that records a step",

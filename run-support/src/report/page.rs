@@ -1,10 +1,11 @@
 //! The page: a summary, the curves and the tables. It has no script and loads nothing.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 
 use super::chart::{Chart, Series};
 use super::{Run, escape, tables};
-use crate::folder::metrics::Record;
+use crate::folder::metrics::{Record, TEST_PREFIX};
 
 /// Steps are averaged in groups, so that a curve has at most this many points.
 const POINTS_MAX: usize = 300;
@@ -86,21 +87,23 @@ fn restarts(records: &[Record]) -> impl Iterator<Item = &Record> {
     })
 }
 
-fn charts(records: &[Record]) -> [Chart; 4] {
+fn charts(records: &[Record]) -> Vec<Chart> {
     let step = |record: &Record| record.step as f64;
     let elapsed = |record: &Record| record.time - records[0].time;
     let curve = |x: &dyn Fn(&Record) -> f64, y: &dyn Fn(&[Record]) -> f64| {
         let groups = records.chunks(records.len().div_ceil(POINTS_MAX));
         groups
             .map(|group| (x(&group[group.len() - 1]), y(group)))
+            .filter(|(_, y)| y.is_finite())
             .collect()
     };
-    let mean = |field: fn(&Record) -> f64| {
+    let mean = |field: &dyn Fn(&Record) -> f64| {
         curve(&step, &|group| {
-            group.iter().map(field).sum::<f64>() / group.len() as f64
+            let values = group.iter().map(field).filter(|value| value.is_finite());
+            values.clone().sum::<f64>() / values.count() as f64
         })
     };
-    let scores = |field: fn(&Record) -> Option<f64>| {
+    let scores = |field: &dyn Fn(&Record) -> Option<f64>| {
         records
             .iter()
             .filter_map(|record| Some((step(record), field(record)?)))
@@ -122,26 +125,30 @@ fn charts(records: &[Record]) -> [Chart; 4] {
         colour: "test",
         points,
     };
-    let by_step = |title, y_from_zero, series| Chart {
-        title,
+    let by_step = |title: &str, y_from_zero, series| Chart {
+        title: title.into(),
         x_label: "step",
         y_from_zero,
         series,
         marks: marks(&step),
     };
-    [
+    let value = |record: &Record, name: &str| record.values.get(name).copied().unwrap_or(f64::NAN);
+    let mut charts = vec![
         by_step(
             "Loss",
             true,
-            vec![train(mean(|r| r.loss)), test(scores(|r| r.test_loss))],
+            vec![train(mean(&|r| r.loss)), test(scores(&|r| r.test_loss))],
         ),
         by_step(
             "Accuracy (%)",
             false,
-            vec![test(scores(|r| Some(100.0 * r.accuracy?)))],
+            vec![
+                train(mean(&|r| 100.0 * value(r, "accuracy"))),
+                test(scores(&|r| Some(100.0 * r.accuracy?))),
+            ],
         ),
         Chart {
-            title: "Throughput (samples/s)",
+            title: "Throughput (samples/s)".into(),
             x_label: "seconds since the first step",
             y_from_zero: true,
             series: vec![train(curve(&elapsed, &throughput))],
@@ -150,9 +157,20 @@ fn charts(records: &[Record]) -> [Chart; 4] {
         by_step(
             "Learning rate",
             true,
-            vec![train(mean(|r| r.learning_rate.into()))],
+            vec![train(mean(&|r| r.learning_rate.into()))],
         ),
-    ]
+    ];
+    let names = records.iter().flat_map(|record| record.values.keys());
+    let names = names.map(|name| name.strip_prefix(TEST_PREFIX).unwrap_or(name));
+    for name in BTreeSet::from_iter(names.filter(|&name| name != "accuracy")) {
+        let score = format!("{TEST_PREFIX}{name}");
+        let series = vec![
+            train(mean(&|r| value(r, name))),
+            test(scores(&|r| r.values.get(&score).copied())),
+        ];
+        charts.push(by_step(name, false, series));
+    }
+    charts
 }
 
 fn write_starts(out: &mut String, records: &[Record]) -> fmt::Result {

@@ -17,11 +17,12 @@ pub struct Instance {
     pub threads: usize,
     pub isa: Isa,
     pub console: Console,
+    json: bool,
 }
 
 impl Instance {
     /// Joins the job and does `work`. An error is printed once, however many instances meet it.
-    pub fn serve(json: bool, work: impl FnOnce(&Self) -> Result<()>) -> ExitCode {
+    pub fn serve(json: bool, work: impl FnOnce(&mut Self) -> Result<()>) -> ExitCode {
         let communicator = match popdist::init() {
             Ok(communicator) => communicator,
             // The launcher is about to say what failed.
@@ -33,20 +34,23 @@ impl Instance {
                 return ExitCode::FAILURE;
             }
         };
-        let console = Console::new(communicator.index() == 0, json);
-        let outcome = cpu_share().and_then(|(threads, isa)| {
-            work(&Self {
-                communicator: communicator.clone(),
-                threads,
-                isa,
-                console,
-            })?;
+        let mut instance = Self {
+            console: Console::new(communicator.index() == 0, json),
+            communicator,
+            threads: 1,
+            isa: Isa::default(),
+            json,
+        };
+        let outcome = cpu_share().and_then(|share| {
+            (instance.threads, instance.isa) = share;
+            work(&mut instance)?;
             console::check_stdout()
         });
+        let communicator = &instance.communicator;
         match outcome.map_err(anyhow::Error::downcast::<Stopped>) {
             Ok(()) => ExitCode::SUCCESS,
             Err(Ok(stopped)) => {
-                console.note(&stopped);
+                instance.console.note(&stopped);
                 // No instance leaves, and so has the others ended, before that line is out.
                 let _ = communicator.barrier();
                 stopped.exit_code()
@@ -59,6 +63,12 @@ impl Instance {
                 ExitCode::FAILURE
             }
         }
+    }
+
+    /// Takes this instance's place in a new generation, where another may be the one to speak.
+    pub fn move_to(&mut self, communicator: Communicator) {
+        self.console = Console::new(communicator.index() == 0, self.json);
+        self.communicator = communicator;
     }
 
     /// The options for scoring. It has no micro-batches to pipeline, so it runs as one stage.

@@ -62,7 +62,7 @@ impl Job {
         }
     }
 
-    fn execute(&self, instance: &Instance) -> anyhow::Result<()> {
+    fn execute(&self, instance: &mut Instance) -> anyhow::Result<()> {
         match self {
             Job::Train(options) => train::run(options, instance),
             Job::Evaluate(options) => evaluate::run(options, instance),

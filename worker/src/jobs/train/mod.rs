@@ -10,7 +10,6 @@ pub mod model;
 pub mod objective;
 mod options;
 mod outcome;
-mod progress;
 pub mod rates;
 pub mod rules;
 mod schedule;
@@ -18,6 +17,8 @@ mod setup;
 mod timing;
 mod trace;
 mod trainer;
+
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use popdist::shard::Batching;
@@ -36,73 +37,141 @@ use outcome::Outcome;
 use poprun_run::JobLink;
 use poprun_run::folder::Info;
 use poprun_run::folder::metrics::Start;
-use poprun_run::recovery::{Checkpoint, Recovery};
+use poprun_run::recovery::{Checkpoint, Preemption, Recovery, RecoveryOptions};
 use rules::Rules;
 use schedule::Schedule;
 use setup::Setup;
 use timing::Timing;
 use trainer::Trainer;
 
-pub fn run(options: &Options, instance: &Instance) -> Result<()> {
+pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
     options.check_output_spares_model()?;
     let source = Source::open(&options.model, options.using)?;
     let data = options.data.load_splits(&source.needs())?;
-    let (setup, mut trainer, mut recovery) = start(options, instance, &source, &data)?;
-    let model = &setup.model;
-    if let Some(folder) = recovery.output() {
-        model.info.publish(folder)?;
-    }
-
-    let start = Start {
-        restarts: restarts(),
-        instances: instance.communicator.size(),
+    introduce_data(instance, &data);
+    let mut run = Run {
+        saving: options.recovery(&source.identity()?, &data),
+        options,
+        source: &source,
+        data: &data,
+        setup: None,
+        signals: None,
     };
-    let resumed_from_step = trainer.session.steps();
-    let totals = trainer.run(&mut recovery, start)?;
-    let weights = trainer.session.weights()?;
-    let final_metrics = totals.metrics.clone();
-    let outcome = Outcome::new(&trainer, totals, &weights, start, resumed_from_step)?;
-    if let Some(folder) = recovery.output() {
-        outcome.publish(folder, model, &weights)?;
+    if instance.communicator.is_newcomer() {
+        // Once they have admitted this instance, the others would have to wait for this.
+        if !options.saving.resume {
+            run.set_up(instance, Rules::default())?;
+        }
+        run.start_healing(instance)?;
+        instance.move_to(instance.communicator.rejoin(None)?);
     }
-    if trainer.session.steps() > 0 {
-        let (metrics, rate) = (final_metrics.as_ref(), setup.rates.body);
-        collapse::check(instance, &model.graph, &weights, &data.train, metrics, rate)?;
+    loop {
+        match run.generation(instance) {
+            Ok(Some(outcome)) => {
+                outcome.print(instance.console, options.saving.output.as_deref());
+                return Ok(());
+            }
+            Err(error) if !error.chain().any(is_regrouping) => return Err(error),
+            // Each generation begins from a checkpoint, so any of them can take in a newcomer.
+            _ => instance.move_to(instance.communicator.admit(0)?),
+        }
     }
-    // The result is printed only once every host has its files.
-    instance.communicator.barrier()?;
-    outcome.print(instance.console, options.saving.output.as_deref());
-    Ok(())
 }
 
-/// Prepares the model, takes the run folder, and loads its checkpoint if it has one.
-fn start<'a>(
-    options: &Options,
-    instance: &'a Instance,
-    source: &Source,
+fn is_regrouping(cause: &(dyn std::error::Error + 'static)) -> bool {
+    matches!(cause.downcast_ref(), Some(popdist::Error::Regrouping(_)))
+}
+
+/// What an instance keeps from one generation to the next.
+struct Run<'a> {
+    options: &'a Options,
+    source: &'a Source,
     data: &'a Splits,
-) -> Result<(Setup, Trainer<'a>, Recovery)> {
-    let saving = options.recovery(&source.identity()?, data);
-    let take_folder = || Recovery::open_silently(&instance.communicator, saving.clone());
-    introduce_data(instance, data);
-    // The folder comes last, so that a mistake in the model leaves none behind. But a run that is
-    // resumed has rules of its own, which its checkpoint names.
-    let resumed = options.saving.resume.then(take_folder).transpose()?;
-    let rules = match &resumed {
-        Some((_, Some(checkpoint))) => Rules::from_notes(&checkpoint.notes)?,
-        _ => Rules::default(),
-    };
-    let setup = Setup::new(options, instance, source, &data.train, rules)?;
-    setup.introduce(instance);
-    let mut trainer = prepare(options, instance, &setup, data)?;
-    let (mut recovery, checkpoint) = resumed.map_or_else(take_folder, Ok)?;
-    recovery.adjust(LEARNING_RATE, setup.rates.body);
-    recovery.adjust(options::SCHEDULE, word(&setup.decay));
-    recovery.announce();
-    if let Some(checkpoint) = checkpoint {
-        resume(&mut trainer, checkpoint)?;
+    saving: RecoveryOptions,
+    setup: Option<Setup>,
+    /// Set once this instance heals, so that a signal between two generations is not lost.
+    signals: Option<Arc<Preemption>>,
+}
+
+impl<'a> Run<'a> {
+    /// Trains from the last checkpoint. It ends with no outcome when a newcomer is to be admitted.
+    fn generation(&mut self, instance: &Instance) -> Result<Option<Outcome>> {
+        let (mut trainer, mut recovery) = self.start(instance)?;
+        self.start_healing(instance)?;
+        let setup = self.setup.as_ref().expect("the start has made it");
+        let model = &setup.model;
+        if let Some(folder) = recovery.output() {
+            model.info.publish(folder)?;
+        }
+
+        let start = Start {
+            restarts: restarts(instance),
+            instances: instance.communicator.size(),
+        };
+        let resumed_from_step = trainer.session.steps();
+        let Some(totals) = trainer.run(&mut recovery, start)? else {
+            return Ok(None);
+        };
+        let weights = trainer.session.weights()?;
+        let final_metrics = totals.metrics.clone();
+        let outcome = Outcome::new(&trainer, totals, &weights, start, resumed_from_step)?;
+        if let Some(folder) = recovery.output() {
+            outcome.publish(folder, model, &weights)?;
+        }
+        if trainer.session.steps() > 0 {
+            let (metrics, rate) = (final_metrics.as_ref(), setup.rates.body);
+            let train = &self.data.train;
+            collapse::check(instance, &model.graph, &weights, train, metrics, rate)?;
+        }
+        // The result is printed only once every host has its files.
+        instance.communicator.finish_healing()?;
+        Ok(Some(outcome))
     }
-    Ok((setup, trainer, recovery))
+
+    /// Prepares the model, takes the run folder, and loads its checkpoint if it has one.
+    fn start<'b>(&mut self, instance: &'b Instance) -> Result<(Trainer<'b>, Recovery)>
+    where
+        'a: 'b,
+    {
+        let (options, data, saving) = (self.options, self.data, self.saving.clone());
+        let take_folder = || Recovery::open_silently(&instance.communicator, saving.clone());
+        // The folder comes last, so that a mistake in the model leaves none behind. But a run that
+        // is resumed has rules of its own, which its checkpoint names.
+        let resumed = options.saving.resume.then(take_folder).transpose()?;
+        let rules = match &resumed {
+            Some((_, Some(checkpoint))) => Rules::from_notes(&checkpoint.notes)?,
+            _ => Rules::default(),
+        };
+        let setup = self.set_up(instance, rules)?;
+        let mut trainer = prepare(options, instance, setup, data)?;
+        let (mut recovery, checkpoint) = resumed.map_or_else(take_folder, Ok)?;
+        recovery.adjust(LEARNING_RATE, setup.rates.body);
+        recovery.adjust(options::SCHEDULE, word(&setup.decay));
+        recovery.announce();
+        if let Some(checkpoint) = checkpoint {
+            resume(&mut trainer, checkpoint)?;
+        }
+        Ok((trainer, recovery))
+    }
+
+    fn set_up(&mut self, instance: &Instance, rules: Rules) -> Result<&Setup> {
+        if self.setup.is_none() {
+            let setup = Setup::new(self.options, instance, self.source, &self.data.train, rules)?;
+            setup.introduce(instance);
+            self.setup = Some(setup);
+        }
+        Ok(self.setup.as_ref().expect("it was just made"))
+    }
+
+    fn start_healing(&mut self, instance: &Instance) -> Result<()> {
+        let communicator = &instance.communicator;
+        communicator.start_healing(self.saving.all_settings());
+        // A newcomer has nothing to save, so a signal may simply end it.
+        if !communicator.is_newcomer() {
+            self.signals = Some(Preemption::watch()?);
+        }
+        Ok(())
+    }
 }
 
 fn introduce_data(instance: &Instance, data: &Splits) {
@@ -209,8 +278,9 @@ fn resume(trainer: &mut Trainer, checkpoint: Checkpoint) -> Result<()> {
         .context("cannot resume")
 }
 
-/// Our launcher and torchrun both set this variable.
-fn restarts() -> u64 {
+/// torchrun sets this variable, and our launcher's goes stale when the job heals.
+fn restarts(instance: &Instance) -> u64 {
     let count = std::env::var("TORCHELASTIC_RESTART_COUNT").ok();
-    count.and_then(|count| count.parse().ok()).unwrap_or(0)
+    let at_start = count.and_then(|count| count.parse().ok()).unwrap_or(0);
+    u64::from(instance.communicator.restarts()).max(at_start)
 }

@@ -8,7 +8,6 @@ use poprun_runtime::{NamedTensors, Tensor, TrainingSession};
 
 use super::feed::Feed;
 use super::history::History;
-use super::progress::{Progress, Status};
 use super::schedule::Schedule;
 use super::timing::Timing;
 use super::trace::Trace;
@@ -17,6 +16,7 @@ use crate::scoring::Scorer;
 use crate::scoring::metrics::Metrics;
 use poprun_run::folder::metrics::{MetricsLog, Record, Start};
 use poprun_run::folder::{self as run_folder, BEST_WEIGHTS};
+use poprun_run::progress::{Progress, Status};
 use poprun_run::recovery::{Checkpoint, Recovery};
 
 const DIVERGED: &str = "lower --learning-rate, add --clip-norm, or check the data for huge values";
@@ -34,7 +34,7 @@ pub struct Trainer<'a> {
     pub trace: Option<PathBuf>,
 }
 
-/// What the steps of this start of the job came to.
+/// What the steps of this generation came to.
 #[derive(Default)]
 pub struct Totals {
     samples: u64,
@@ -50,8 +50,9 @@ impl Totals {
 }
 
 impl Trainer<'_> {
-    /// Trains up to the last step and saves it. A signal ends this early, with a `Stopped` error.
-    pub fn run(&mut self, recovery: &mut Recovery, start: Start) -> Result<Totals> {
+    /// Trains up to the last step and saves it. A signal ends this early with a `Stopped` error, and
+    /// a newcomer with no totals.
+    pub fn run(&mut self, recovery: &mut Recovery, start: Start) -> Result<Option<Totals>> {
         let first_step = self.session.steps();
         let mut log = recovery
             .output()
@@ -75,7 +76,11 @@ impl Trainer<'_> {
             log.as_mut().map(|log| log.append(&record)).transpose()?;
             if let Some(stopped) = recovery.after_step(step, || self.checkpoint())? {
                 log.as_mut().map(MetricsLog::flush).transpose()?;
+                self.instance.communicator.finish_healing()?;
                 return Err(stopped.into());
+            }
+            if recovery.should_admit() && step < self.last_step {
+                return Ok(None);
             }
         }
         log.as_mut().map(MetricsLog::flush).transpose()?;
@@ -88,7 +93,7 @@ impl Trainer<'_> {
             }
         }
         recovery.finish(self.checkpoint()?)?;
-        Ok(totals)
+        Ok(Some(totals))
     }
 
     fn traced_step(&mut self, step: u64, trace: Option<&mut Trace>) -> Result<Record> {

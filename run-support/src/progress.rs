@@ -4,7 +4,7 @@ use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::time::{Duration, Instant};
 
-use poprun_run::console::Console;
+use crate::console::Console;
 
 const BAR_INTERVAL: Duration = Duration::from_millis(100);
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
@@ -17,10 +17,12 @@ pub struct Status {
     pub epochs: u64,
     pub step: u64,
     pub steps: u64,
+    /// NaN if there is none to show.
     pub loss: f64,
     pub samples_per_second: f64,
 }
 
+#[derive(Debug)]
 pub struct Progress {
     console: Console,
     started: Instant,
@@ -79,10 +81,10 @@ impl Progress {
         let Self { text, line, .. } = self;
         text.clear();
         line.clear();
-        write!(
-            text,
-            "epoch {epoch}/{epochs}  step {step}/{steps}  loss {loss:.4}  "
-        )?;
+        write!(text, "epoch {epoch}/{epochs}  step {step}/{steps}  ")?;
+        if !loss.is_nan() {
+            write!(text, "loss {loss:.4}  ")?;
+        }
         write!(
             text,
             "{samples_per_second:.0} samples/s  {} left",
