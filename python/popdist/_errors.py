@@ -27,3 +27,7 @@ class JobFailed(Error):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class Regrouping(Exception):
+    """An instance was lost, and the job goes on. `popdist.torch.Job` handles this itself."""

@@ -28,6 +28,12 @@ def world(connect: Callable[[], _core.Communicator] = _core.Communicator) -> _co
     return _world
 
 
+def move_to(generation: _core.Communicator) -> None:
+    """Makes the script's own calls follow a job whose instances have changed."""
+    global _world
+    _world = generation
+
+
 def current() -> _core.Communicator:
     """The instances that a collective involves here."""
     confinement = _confinement.get()

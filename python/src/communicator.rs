@@ -21,7 +21,7 @@ macro_rules! in_place {
     ($self:ident, $py:ident, $buffer:ident, $call:ident($($argument:expr),*)) => {
         with_type!($buffer, T => {
             let buffer = $buffer.as_output::<T>()?;
-            block_on($py, $self.timeout, || $self.inner.$call(buffer, $($argument),*))
+            $self.call($py, || $self.inner.$call(buffer, $($argument),*))
         })
     };
 }
@@ -32,9 +32,30 @@ macro_rules! between {
         with_type!($input, T => {
             let input = $input.as_input::<T>(Some(&$output))?;
             let output = $output.as_output::<T>()?;
-            block_on($py, $self.timeout, || $self.inner.$call(&input, output, $($argument),*))
+            $self.call($py, || $self.inner.$call(&input, output, $($argument),*))
         })
     };
+}
+
+impl Communicator {
+    pub fn of(inner: popdist::Communicator) -> Self {
+        let timeout = f64::INFINITY;
+        Self { inner, timeout }
+    }
+
+    /// Only a `Job` knows how to repeat its calls, so a loss during any other restarts the job.
+    fn call<T: Send>(
+        &self,
+        py: Python,
+        call: impl FnOnce() -> popdist::Result<T> + Send,
+    ) -> PyResult<T> {
+        block_on(py, self.timeout, || match call() {
+            Err(Error::Regrouping(reason)) => Err(self.inner.abandon_healing(&format!(
+                "a collective of the script's own cannot heal in place: {reason}"
+            ))),
+            outcome => outcome,
+        })
+    }
 }
 
 #[pymethods]
@@ -53,10 +74,7 @@ impl Communicator {
             config.interrupt = Some(is_interrupted);
             popdist::Communicator::connect(config)
         })?;
-        Ok(Self {
-            inner,
-            timeout: f64::INFINITY,
-        })
+        Ok(Self::of(inner))
     }
 
     #[getter]
@@ -87,7 +105,7 @@ impl Communicator {
     }
 
     fn barrier(&self, py: Python) -> PyResult<()> {
-        block_on(py, self.timeout, || self.inner.barrier())
+        self.call(py, || self.inner.barrier())
     }
 
     fn all_reduce(&self, py: Python, mut buffer: Buffer, op: &str) -> PyResult<()> {
@@ -112,7 +130,7 @@ impl Communicator {
         }
         with_type!(buffer, T => {
             let input = buffer.as_input::<T>(None)?;
-            block_on(py, self.timeout, || self.inner.broadcast_from(&input))
+            self.call(py, || self.inner.broadcast_from(&input))
         })
     }
 
@@ -135,13 +153,13 @@ impl Communicator {
     /// Returns the bytes of every member, which may differ in length.
     fn all_gather_uneven(&self, py: Python, input: Buffer) -> PyResult<Vec<Vec<u8>>> {
         let input = input.as_input::<u8>(None)?;
-        block_on(py, self.timeout, || self.inner.all_gather_uneven(&input))
+        self.call(py, || self.inner.all_gather_uneven(&input))
     }
 
     fn send(&self, py: Python, input: Buffer, to: usize) -> PyResult<()> {
         with_type!(input, T => {
             let input = input.as_input::<T>(None)?;
-            block_on(py, self.timeout, || self.inner.send(&input, to))
+            self.call(py, || self.inner.send(&input, to))
         })
     }
 

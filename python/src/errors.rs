@@ -5,6 +5,7 @@ use pyo3::{PyErr, import_exception};
 
 import_exception!(popdist._errors, ConfigError);
 import_exception!(popdist._errors, JobFailed);
+import_exception!(popdist._errors, Regrouping);
 import_exception!(popdist._errors, UsageError);
 
 mod base {
@@ -16,6 +17,11 @@ pub fn exception(error: Error) -> PyErr {
         Error::Config(message) => ConfigError::new_err(message),
         Error::Usage(message) => UsageError::new_err(message),
         Error::Failed(failure) => JobFailed::new_err((failure.message, failure.instance)),
-        other => base::Error::new_err(other.to_string()),
+        Error::Regrouping(reason) => Regrouping::new_err(reason),
+        other => general(other.to_string()),
     }
+}
+
+pub fn general(message: String) -> PyErr {
+    base::Error::new_err(message)
 }

@@ -92,17 +92,20 @@ pub struct TrainingOrder(shard::TrainingOrder);
 #[pymethods]
 impl TrainingOrder {
     #[new]
+    #[pyo3(signature = (samples, seed, batch_size, replicas, drop_remainder, accumulation=1, shuffle=true))]
     fn new(
         samples: usize,
         seed: u64,
         batch_size: usize,
         replicas: usize,
         drop_remainder: bool,
+        accumulation: usize,
+        shuffle: bool,
     ) -> PyResult<Self> {
         let mut batching = Batching::new(batch_size, replicas);
-        batching.drop_remainder = drop_remainder;
-        let order = shard::TrainingOrder::new(samples, seed, batching);
-        order.map(Self).map_err(exception)
+        (batching.drop_remainder, batching.accumulation) = (drop_remainder, accumulation);
+        let order = shard::TrainingOrder::new(samples, seed, batching).map_err(exception)?;
+        Ok(Self(if shuffle { order } else { order.unshuffled() }))
     }
 
     #[getter]
@@ -114,7 +117,8 @@ impl TrainingOrder {
         self.0.samples_in_step(step)
     }
 
-    fn batch(&self, step: u64, replica: usize) -> Vec<usize> {
-        self.0.micro_batch(step, 0, replica).collect()
+    #[pyo3(signature = (step, replica, micro_batch=0))]
+    fn batch(&self, step: u64, replica: usize, micro_batch: usize) -> Vec<usize> {
+        self.0.micro_batch(step, micro_batch, replica).collect()
     }
 }

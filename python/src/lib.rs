@@ -4,6 +4,8 @@ mod buffer;
 mod communicator;
 mod errors;
 mod layout;
+mod member;
+mod run;
 mod runtime;
 mod waiting;
 
@@ -13,6 +15,8 @@ mod _core {
     use super::{
         communicator::Communicator,
         layout::{Topology, TrainingOrder, has_scheduler},
+        member::Member,
+        run::{Checkpoint, Run},
         runtime::{Model, Session},
     };
 

@@ -1,0 +1,136 @@
+"""One row of gradients for each local replica, and their sum over the job."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from popdist._core import Member
+from popdist.torch._tensors import buffer
+
+# Each gradient starts on a cache line, as it does in memory of its own.
+ALIGNMENT = 16
+
+
+@dataclass
+class Usage:
+    """Which parameters have a gradient, by their place among the trainable ones."""
+
+    dense: int = 0
+    """One bit for each parameter."""
+    sparse: dict[int, set[tuple[int, ...]]] = field(default_factory=dict)
+    """The indices at which each sparse gradient has values."""
+
+    def add(self, other: "Usage") -> None:
+        self.dense |= other.dense
+        for place, indices in other.sparse.items():
+            self.sparse.setdefault(place, set()).update(indices)
+
+    def has(self, place: int) -> bool:
+        return bool(self.dense >> place & 1) or place in self.sparse
+
+
+class Gradients:
+    """Rows are f32 in host memory, or f64 if any parameter is."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = parameters
+        self._offsets = []
+        length = 0
+        for parameter in parameters:
+            self._offsets.append(length)
+            elements = parameter.numel() * (2 if parameter.is_complex() else 1)
+            length += -(-elements // ALIGNMENT) * ALIGNMENT
+        is_wide = any(parameter.dtype == torch.float64 for parameter in parameters)
+        dtype = torch.float64 if is_wide else torch.float32
+        self._replicas = range(0)
+        self._rows = torch.empty((0, length), dtype=dtype, device="cpu")
+        self._row_views: list[list[Tensor]] = []
+        # A peer may still need the last sum, so `.grad` and the next sum use the other buffer.
+        self._kept, self._spare = (self._rows.new_empty(length) for _ in range(2))
+        self._kept_views, self._spare_views = self._views(self._kept), self._views(self._spare)
+
+    def is_for(self, parameters: Sequence[Tensor]) -> bool:
+        return [*map(id, parameters)] == [*map(id, self.parameters)]
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def hold(self, replicas: range, finished: Mapping[int, object]) -> None:
+        """Makes a row for each of `replicas`, and keeps the rows that are `finished`."""
+        if replicas == self._replicas:
+            return
+        rows = self._rows.new_empty((len(replicas), self._rows.shape[1]))
+        for replica in finished:
+            rows[replica - replicas.start] = self._rows[replica - self._replicas.start]
+        self._rows, self._replicas = rows, replicas
+        self._row_views = [self._views(row) for row in rows]
+
+    @torch.no_grad()
+    def collect(self, replica: int, weight: float, usage: Usage) -> None:
+        """Moves the parameters' gradients, times `weight`, to the replica's row."""
+        views = self._row_views[replica - self._replicas.start]
+        for place, (parameter, view) in enumerate(zip(self.parameters, views, strict=True)):
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None or weight == 0:
+                continue
+            is_first = not usage.has(place)
+            if gradient.is_sparse:
+                gradient = gradient.coalesce().cpu()
+                indices = map(tuple, gradient.indices().T.tolist())
+                usage.sparse.setdefault(place, set()).update(indices)
+                (view.zero_() if is_first else view).add_(gradient.to(view.dtype), alpha=weight)
+                continue
+            usage.dense |= 1 << place
+            if not is_first:
+                view.add_(gradient.to("cpu", view.dtype), alpha=weight)
+            elif weight == 1:
+                view.copy_(gradient)
+            else:
+                view.copy_(gradient).mul_(weight)
+
+    def complete(self, replica: int, usage: Usage) -> None:
+        if usage.dense.bit_count() < len(self.parameters):
+            for place, view in enumerate(self._row_views[replica - self._replicas.start]):
+                if not usage.has(place):
+                    view.zero_()
+
+    def sum(self, member: Member) -> Tensor:
+        member.sum_replicas(buffer(self._rows), buffer(self._spare))
+        return self._spare
+
+    def hand_out(self, total: Tensor, weight: float, usage: Usage) -> None:
+        """Sets `.grad` to the mean. `total` came from `sum` or from a peer, and stays as it is."""
+        if total is self._spare:
+            self._kept, self._spare = self._spare, self._kept
+            self._kept_views, self._spare_views = self._spare_views, self._kept_views
+        torch.div(total, weight, out=self._spare)
+        for place, parameter in enumerate(self.parameters):
+            if not usage.has(place):
+                continue
+            mean = self._spare_views[place]
+            if not usage.dense >> place & 1:
+                mean = _sparse(mean, usage.sparse[place])
+            parameter.grad = mean.to(parameter.device, parameter.dtype)
+
+    def _views(self, row: Tensor) -> list[Tensor]:
+        """Fused optimizers need each gradient laid out in memory as its parameter is."""
+        views = []
+        for parameter, offset in zip(self.parameters, self._offsets, strict=True):
+            flat = row[offset:]
+            if parameter.is_complex():
+                flat = torch.view_as_complex(flat.view(-1, 2))
+            strides = torch.empty_like(parameter, device="meta").stride()
+            views.append(flat.as_strided(parameter.shape, strides))
+        return views
+
+
+def _sparse(dense: Tensor, indices: set[tuple[int, ...]]) -> Tensor:
+    table = torch.tensor(sorted(indices), dtype=torch.int64).view(
+        len(indices), -1 if indices else 1
+    )
+    return torch.sparse_coo_tensor(
+        table.T, dense[tuple(table.T)], dense.shape, is_coalesced=True, check_invariants=False
+    )
