@@ -93,7 +93,8 @@ class Batches:
 
     def _take(self, key: Key, samples: list[int]) -> Any:
         if self._workers:
-            self._loaded = self._loaded or self._start_workers(key)
+            if self._loaded is None:
+                self._loaded = self._start_workers(key)
             # After a move, the workers may have loaded batches that are now another's.
             while self._requested and self._requested[0] <= key:
                 loaded, batch = self._requested.popleft(), next(self._loaded)

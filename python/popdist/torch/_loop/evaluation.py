@@ -11,6 +11,7 @@ import torch
 from popdist._errors import UsageError
 from popdist.torch._loop.batches import Collate, length_of, load, one_thread
 from popdist.torch._loop.buffers import Buffers
+from popdist.torch._loop.messages import record
 from popdist.torch._loop.parts import Parts
 from popdist.torch._loop.seeds import Purpose, Seeds
 from popdist.torch._loop.team import Result, Team
@@ -20,6 +21,7 @@ Scoring = Callable[[Any], Mapping[str, Any]]
 FRACTION_BITS = 1074
 
 
+@record
 @dataclass
 class ExactSum:
     count: int = 0
@@ -93,10 +95,11 @@ class Evaluation:
             buffers.take_changes()
             if not isinstance(scores, Mapping):
                 raise UsageError(
-                    f"the function gave a {type(scores).__name__}: return a dict of names and values"
+                    f"the function gave a {type(scores).__name__}: return a dict of scores"
                 )
             for name, values in scores.items():
-                sums.setdefault(name, ExactSum()).add_values(_one_each(name, values, len(indices)))
+                total = sums.setdefault(str(name), ExactSum())
+                total.add_values(_one_each(name, values, len(indices)))
         return sums
 
     @contextmanager

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from popdist._core import Member
+from popdist.torch._loop.messages import record
 from popdist.torch._tensors import buffer
 
 # Each gradient starts on a cache line, as it does in memory of its own.
 ALIGNMENT = 16
 
 
+@record
 @dataclass
 class Usage:
     """Which parameters have a gradient, by their place among the trainable ones."""

@@ -27,7 +27,7 @@ _loop_numbers = itertools.count(1)
 
 
 class Job:
-    """Trains `model` across the job's replicas, with the same bits on any layout and after any loss.
+    """Trains `model` on all replicas, with the same bits on any layout and after any loss.
 
     `others` are saved with it: optimizers, schedulers, and anything else that has `state_dict` and
     `load_state_dict`. `output` is the run folder, which is resumed if it holds this run.
@@ -162,8 +162,8 @@ class Job:
         with team.naming_mistakes():
             if self.is_newcomer:
                 raise UsageError(
-                    "this process replaces a lost instance, and has no weights to evaluate until it "
-                    "enters the loop: before that, evaluate only `if not job.is_newcomer`"
+                    "this process replaces a lost instance, and has no weights to evaluate until "
+                    "it enters the loop: before that, evaluate only `if not job.is_newcomer`"
                 )
             batch_size = _count("batch_size", batch_size)
             team.follow_world()

@@ -4,6 +4,7 @@ import operator
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from popdist._errors import UsageError
 from popdist.torch._loop.batches import Batches
 from popdist.torch._loop.buffers import Buffers, Changes
 from popdist.torch._loop.gradients import Gradients, Usage
+from popdist.torch._loop.messages import record
 from popdist.torch._loop.parts import Parts
 from popdist.torch._loop.seeds import Purpose, Seeds
 from popdist.torch._loop.team import Result, Team
@@ -20,6 +22,7 @@ from popdist.torch._loop.team import Result, Team
 RESERVED_NAMES = {"step", "epoch", "samples", "seconds", "time", "start"}
 
 
+@record
 class Ballot(NamedTuple):
     """What is to happen once the step is over. The votes travel with its sum."""
 
@@ -28,6 +31,7 @@ class Ballot(NamedTuple):
     admits_in_generation: int | None
 
 
+@record
 @dataclass
 class Share:
     """What one replica adds to a step, beside its row of gradients."""
@@ -138,7 +142,7 @@ class Step:
                             share.integer_buffers = buffers.integers(changes)
                         done[replica] = share, changes
                 local = [done[replica] for replica in team.replicas]
-                result = team.attempt(lambda local=local: self._sum(local, flags, buffers))  # type: ignore[misc]
+                result = team.attempt(partial(self._sum, local, flags, buffers))
             self._apply(result, buffers)
 
     def _prepare_gradients(self) -> int:

@@ -4,7 +4,6 @@ Instances differ by at most one operation, since each needs all of them. So ever
 the result of its last, for a peer that missed it.
 """
 
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,8 @@ from torch import Tensor
 
 from popdist import _core, _job
 from popdist._errors import Error, JobFailed, Regrouping, UsageError
+from popdist.torch._loop.messages import decode, encode
+from popdist.torch._loop.trees import TYPE_NAMES, TYPES
 from popdist.torch._tensors import buffer
 
 
@@ -58,7 +59,7 @@ class Team:
 
     def gather(self, doing: str, value: object) -> list[Any]:
         """Every instance's `value`. `doing` finishes the sentence "instance 2 …"."""
-        everyone = [*map(pickle.loads, self.member.all_gather(pickle.dumps((doing, value))))]
+        everyone = [*map(decode, self.member.all_gather(encode((doing, value))))]
         first = everyone[0][0]
         for index, (other, _) in enumerate(everyone):
             if other != first:
@@ -93,14 +94,13 @@ class Team:
         group = self.member.subgroup(members)
         if group.index == 0:
             own = make()
-            group.all_gather(
-                pickle.dumps((own.value, [(it.shape, it.dtype) for it in own.tensors]))
-            )
+            kinds = [([*it.shape], TYPE_NAMES[it.dtype]) for it in own.tensors]
+            group.all_gather(encode((own.value, kinds)))
             for tensor in own.tensors:
                 group.broadcast(buffer(tensor))
             return None
-        value, kinds = pickle.loads(group.all_gather(b"")[0])
-        tensors = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in kinds]
+        value, kinds = decode(group.all_gather(b"")[0])
+        tensors = [torch.empty(shape, dtype=TYPES[dtype], device="cpu") for shape, dtype in kinds]
         for tensor in tensors:
             group.broadcast(buffer(tensor))
         return Result(value, tensors)
