@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -38,3 +39,13 @@ def run(*words, **options):
     finished = attempt(*words, **options)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
+
+
+def processes_with(variable):
+    """The live processes that have `NAME=value` in their environment."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if variable.encode() in path.read_bytes().split(b"\0"):
+                found.append(int(path.parent.name))
+    return found

@@ -179,7 +179,7 @@ def _describe(part: object) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
-    return float(value)
+    return None if value is None else float(value)
 
 
 def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
