@@ -40,6 +40,9 @@ impl Loop {
             Reduction::Mean,
         )?;
         self.apply(step, sum);
+        if step >= 1000 && step.is_power_of_two() && self.communicator.index() == 0 {
+            eprintln!("past step {step}");
+        }
         if sum[1] > 0.0 {
             self.enter(self.communicator.admit(step)?)?;
         }
@@ -99,9 +102,6 @@ fn main() -> anyhow::Result<ExitCode> {
         last_sum: Sum::default(),
         communicator,
     };
-    if training.communicator.index() == 0 {
-        eprintln!("training for {steps} steps");
-    }
     if let Err(error) = training.run(steps) {
         training.communicator.report_error(&error.to_string());
         return Ok(ExitCode::FAILURE);

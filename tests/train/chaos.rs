@@ -1,31 +1,27 @@
-//! Seeded faults in real processes. Each trial must end with the undisturbed run's weights, resume
+//! Seeded faults in real processes. Each trial must end with the undisturbed run's weights, carry on
 //! from no earlier than the last checkpoint before the fault, and leave no process.
 //!
-//! A trial runs once. Its job has no last step until the fault has struck, so however late the test
-//! gets its turn, the job cannot finish first.
+//! A trial runs once. Its job has no last step, so however late the test gets its turn, the job
+//! cannot finish first. Once it has recovered, a signal stops it and another job finishes the run.
 //!
 //! `POPRUN_CHAOS_SEEDS=17..18 cargo test --test train chaos::many -- --ignored --nocapture` repeats one.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::Range;
-use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::common::{BINARY, Running, poprun, stat_fields, threads_of, wait_for};
+use crate::common::{Running, stat_fields, threads_of, wait_for};
 use crate::harness::{SMALL, Sandbox, count, file_names, find_instance, hash, watch};
 use crate::network::Network;
 
 /// Where a job ends, unless it had come close to that when the fault struck.
 const USUAL_STEPS: u64 = 150;
-/// The file in which the test tells a restarted job its last step.
-const LAST_STEP_FILE: &str = "last-step";
 const PRECISIONS: [&str; 2] = ["--precision f32", "--precision f16 --stochastic-rounding"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,7 +29,8 @@ enum Moment {
     StartUp,
     Collective,
     CheckpointWrite,
-    Restart,
+    /// A second fault follows a first, while the job heals.
+    Healing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,22 +45,14 @@ const FAULTS: [Fault; 10] = [
     Fault::Instance(Signal::SIGKILL, Moment::StartUp),
     Fault::Instance(Signal::SIGKILL, Moment::Collective),
     Fault::Instance(Signal::SIGKILL, Moment::CheckpointWrite),
-    Fault::Instance(Signal::SIGKILL, Moment::Restart),
+    Fault::Instance(Signal::SIGKILL, Moment::Healing),
     Fault::KilledLauncher,
     Fault::Instance(Signal::SIGSTOP, Moment::Collective),
     Fault::Instance(Signal::SIGSTOP, Moment::StartUp),
     Fault::Instance(Signal::SIGSTOP, Moment::CheckpointWrite),
-    Fault::Instance(Signal::SIGSTOP, Moment::Restart),
+    Fault::Instance(Signal::SIGSTOP, Moment::Healing),
     Fault::CutLink,
 ];
-
-/// What came of a job that met its fault.
-struct Outcome {
-    result: Value,
-    /// The newest checkpoint before the fault.
-    saved: u64,
-    last_step: u64,
-}
 
 #[derive(Debug)]
 struct Trial {
@@ -71,7 +60,7 @@ struct Trial {
     precision: usize,
     transport: &'static str,
     instances: usize,
-    /// Whether a restart leaves out what failed.
+    /// Whether what failed is left out.
     shrinks: bool,
     victim: usize,
     /// The fault waits for this step's checkpoint, and then for the delay.
@@ -101,9 +90,9 @@ impl Trial {
         format!("{SMALL} {precision} --epochs 1000000 --checkpoint-every 10 --output run")
     }
 
-    /// How many starts of the job a fault ends.
-    fn faults(&self) -> u64 {
-        1 + u64::from(matches!(self.fault, Fault::Instance(_, Moment::Restart)))
+    /// How many instances a fault takes.
+    fn faults(&self) -> usize {
+        1 + usize::from(matches!(self.fault, Fault::Instance(_, Moment::Healing)))
     }
 
     fn launch_options(&self) -> String {
@@ -125,37 +114,24 @@ impl Trial {
         )
     }
 
-    /// Starts the job through a script. After the last fault, that waits to be told the last step.
-    fn start(&self, sandbox: &Sandbox, mut launcher: Command) -> Running {
-        let script = format!(
-            r#"if [ $POPDIST_RESTART_COUNT -ge {} ]; then
-                until [ -s "$1" ]; do sleep 0.01; done
-                read steps <"$1"
-            fi
-            exec "$0" {} ${{steps:+--max-steps $steps}}"#,
-            self.faults(),
-            self.job()
-        );
-        launcher.args(["--no-tags", "sh", "-c", &script, BINARY]);
-        sandbox.spawn(launcher.arg(sandbox.path(LAST_STEP_FILE)))
-    }
-
     fn run(&self) {
         let sandbox = Sandbox::new();
-        let Outcome {
-            result,
-            saved,
-            last_step,
-        } = match self.fault {
+        let job = match self.fault {
             Fault::Instance(signal, moment) => self.lose_instance(&sandbox, signal, moment),
             Fault::KilledLauncher => self.lose_launcher(&sandbox),
             Fault::CutLink => self.lose_host(&sandbox),
         };
+        let saved = sandbox.saved_step("run");
+        let last_step = (saved + 30).next_multiple_of(USUAL_STEPS);
+        // The instances of a killed launcher may not have gone yet.
+        let layout = format!("--num-replicas 4 --num-instances {}", self.victim + 1);
+        let line = format!("{layout} {} --max-steps {last_step} --resume", self.job());
+        let result = sandbox.result(&line);
+        if let Some(job) = job {
+            job.finish().exits_with(-9);
+        }
         assert_eq!(hash(&result), self.undisturbed_hash(last_step));
-        assert!(
-            count(&result, "resumed_from_step") >= saved,
-            "step {saved} was saved: {result}"
-        );
+        assert!(count(&result, "resumed_from_step") >= saved, "{result}");
         sandbox.assert_each_step_once("run", last_step);
     }
 
@@ -176,101 +152,85 @@ impl Trial {
         sandbox.saved_step("run")
     }
 
-    fn lose_instance(&self, sandbox: &Sandbox, signal: Signal, moment: Moment) -> Outcome {
-        let mut job = self.start(sandbox, poprun(&self.launch_options()));
-        let mut victim = instance(&mut job, self.victim, 0);
-        let mut saved = 0;
+    fn lose_instance(&self, sandbox: &Sandbox, signal: Signal, moment: Moment) -> Option<Running> {
+        let mut job = sandbox.start(&format!("{} {}", self.launch_options(), self.job()));
+        let mut victims = vec![instance(&mut job, self.victim, 0)];
+        let (mut saved, mut survivors) = (0, Vec::new());
         if moment != Moment::StartUp {
             saved = self.mid_run(sandbox, &mut job);
+            survivors.extend((0..self.instances).map(|index| instance(&mut job, index, 0)));
         }
         let mut stopped_writer = None;
         match moment {
-            Moment::StartUp => std::thread::sleep(self.delay),
+            Moment::StartUp => {}
             // Within a step, every other instance is waiting for a stopped one in a collective.
-            Moment::Collective => {
-                kill(victim, Signal::SIGSTOP).unwrap();
-                std::thread::sleep(self.delay);
-            }
+            Moment::Collective => kill(victims[0], Signal::SIGSTOP).unwrap(),
             Moment::CheckpointWrite => {
-                let writer = instance(&mut job, 0, 0);
-                watch(&mut job, || stop_in_a_write(sandbox, writer))
+                watch(&mut job, || stop_in_a_write(sandbox, survivors[0]))
                     .unwrap_or_else(|| panic!("the job ended early:\n{}", job.stderr()));
                 saved = sandbox.saved_step("run");
-                stopped_writer = Some(writer).filter(|&writer| writer != victim);
+                stopped_writer = Some(survivors[0]).filter(|&writer| writer != victims[0]);
             }
-            Moment::Restart => {
-                kill(victim, Signal::SIGKILL).unwrap();
-                victim = instance(&mut job, self.victim / 2, 1);
-                std::thread::sleep(self.delay);
+            Moment::Healing => {
+                kill(victims[0], Signal::SIGKILL).unwrap();
+                victims.push(match self.shrinks || self.victim == 0 {
+                    true => survivors[(self.victim + 1) % self.instances],
+                    false => instance(&mut job, self.victim, 1),
+                });
             }
         }
-        kill(victim, signal).unwrap();
+        std::thread::sleep(self.delay);
+        kill(*victims.last().unwrap(), signal).unwrap();
         if let Some(writer) = stopped_writer {
-            // The launcher may have ended it already.
-            let _ = kill(writer, Signal::SIGCONT);
+            kill(writer, Signal::SIGCONT).unwrap();
         }
-        let last_step = set_last_step(sandbox);
-        let result = job.finish().succeeds().result();
-        assert_eq!(count(&result, "restarts"), self.faults(), "{result}");
+        wait_for("the victims to be gone", || {
+            let processes = job.processes();
+            (!victims.iter().any(|it| processes.contains(it))).then_some(())
+        });
         let left_out = if self.shrinks { self.faults() } else { 0 };
-        assert_eq!(
-            count(&result, "instances"),
-            self.instances as u64 - left_out,
-            "{result}"
-        );
-        Outcome {
-            result,
-            saved,
-            last_step,
-        }
+        await_recovery(sandbox, &mut job, saved, |it| {
+            it == self.instances - left_out
+        });
+        survivors.retain(|it| !victims.contains(it));
+        let processes = job.processes();
+        let have_stayed = survivors.iter().all(|it| processes.contains(it));
+        assert!(have_stayed, "a survivor was ended:\n{}", job.stderr());
+        job.signal(Signal::SIGTERM);
+        job.finish().exits_with(143);
+        None
     }
 
-    fn lose_launcher(&self, sandbox: &Sandbox) -> Outcome {
+    fn lose_launcher(&self, sandbox: &Sandbox) -> Option<Running> {
         let mut job = sandbox.start(&format!("{} {}", self.launch_options(), self.job()));
-        let saved = self.mid_run(sandbox, &mut job);
+        self.mid_run(sandbox, &mut job);
         job.signal(Signal::SIGKILL);
         job.child.wait().unwrap();
-        let last_step = set_last_step(sandbox);
-        // The old instances may not have gone yet.
-        let layout = format!("--num-replicas 4 --num-instances {}", self.victim + 1);
-        let line = format!("{layout} {} --max-steps {last_step} --resume", self.job());
-        let result = sandbox.result(&line);
-        job.finish().exits_with(-9);
-        Outcome {
-            result,
-            saved,
-            last_step,
-        }
+        Some(job)
     }
 
     /// The host that is cut off still reaches the run folder, and may hold its lock.
-    fn lose_host(&self, sandbox: &Sandbox) -> Outcome {
+    fn lose_host(&self, sandbox: &Sandbox) -> Option<Running> {
         let network = Network::new();
         // An instance may be found silent before its host is, which takes a second restart.
-        let launcher = network.poprun(&format!(
-            "--host a,b -n {} --num-replicas 4 --timeout 5 --max-restarts 2 --min-instances 1",
-            self.instances
+        let mut launcher = network.poprun(&format!(
+            "--host a,b -n {} --num-replicas 4 --timeout 5 --max-restarts 2 --min-instances 1 {}",
+            self.instances,
+            self.job()
         ));
         fs::create_dir(sandbox.path("run")).unwrap();
         std::os::unix::fs::symlink(sandbox.path("run"), network.folder().join("run")).unwrap();
-        let mut job = self.start(sandbox, launcher);
+        let mut job = sandbox.spawn(&mut launcher);
         let saved = self.mid_run(sandbox, &mut job);
         network.cut(["a", "b"][self.victim % 2]);
-        let last_step = set_last_step(sandbox);
+        await_recovery(sandbox, &mut job, saved, |it| it < self.instances);
+        job.signal(Signal::SIGTERM);
         // The launcher cannot wait for that host, which ends its own processes.
         wait_for("every host to clean up", || {
             job.processes().is_empty().then_some(())
         });
-        let result = job.finish().succeeds().result();
-        assert!(
-            count(&result, "instances") < self.instances as u64,
-            "{result}"
-        );
-        Outcome {
-            result,
-            saved,
-            last_step,
-        }
+        job.finish().exits_with(143);
+        None
     }
 }
 
@@ -280,11 +240,22 @@ fn instance(job: &mut Running, index: usize, restarts: usize) -> Pid {
         .unwrap_or_else(|| panic!("the job ended early:\n{}", job.stderr()))
 }
 
-/// Picks a last step well beyond any that the struck job can have reached, and tells the restart.
-fn set_last_step(sandbox: &Sandbox) -> u64 {
-    let last_step = (sandbox.saved_step("run") + 30).next_multiple_of(USUAL_STEPS);
-    fs::write(sandbox.path(LAST_STEP_FILE), format!("{last_step}\n")).unwrap();
-    last_step
+/// Waits until the job trains again on an expected number of instances, and has kept step `saved`.
+fn await_recovery(
+    sandbox: &Sandbox,
+    job: &mut Running,
+    saved: u64,
+    expected: impl Fn(usize) -> bool,
+) {
+    sandbox.await_checkpoint(job, "run", sandbox.saved_step("run") + 30);
+    let starts = watch(job, || {
+        let starts = sandbox.starts("run");
+        let last = starts.last()?;
+        (last.restarts > 0 && expected(last.instances)).then_some(starts)
+    });
+    let starts = starts.unwrap_or_else(|| panic!("the job ended early:\n{}", job.stderr()));
+    let mut later = starts.iter().filter(|start| start.restarts > 0);
+    assert!(later.all(|start| start.step > saved), "{starts:?}");
 }
 
 /// Leaves `writer` stopped if it has half written a checkpoint.

@@ -20,6 +20,13 @@ pub fn fixture(name: &str) -> PathBuf {
         .join(name)
 }
 
+#[derive(Debug)]
+pub struct Start {
+    pub step: u64,
+    pub restarts: u64,
+    pub instances: usize,
+}
+
 /// The working folder of a test's jobs.
 pub struct Sandbox(tempfile::TempDir);
 
@@ -95,6 +102,21 @@ impl Sandbox {
         text.lines()
             .map(|line| serde_json::from_str::<Value>(line).unwrap()[field].take())
             .collect()
+    }
+
+    /// The first step of each start or generation, in a run that may still go on.
+    pub fn starts(&self, run: &str) -> Vec<Start> {
+        let text = fs::read_to_string(self.path(run).join("metrics.jsonl")).unwrap_or_default();
+        let start = |line: &str| {
+            let line: Value = serde_json::from_str(line).ok()?;
+            Some(Start {
+                step: line["step"].as_u64()?,
+                restarts: line["start"]["restarts"].as_u64()?,
+                instances: line["start"]["instances"].as_u64()? as usize,
+            })
+        };
+        let marked = text.lines().filter(|line| line.contains("\"start\""));
+        marked.filter_map(start).collect()
     }
 
     #[track_caller]

@@ -12,16 +12,13 @@ use crate::harness::{SMALL, Sandbox, count, file_names, hash};
 const JOB: &str = "--epochs 6 --checkpoint-every 20 --keep-best --output run";
 
 /// Three "hosts" on this machine. Their instances work in the folder `disk`, in which `$HOST` is
-/// the host's name. A restart waits for as long as there is a file called `pause`.
+/// the host's name.
 fn on_three_hosts(sandbox: &Sandbox, launch: &str, disk: &str, options: &str) -> Command {
     fs::write(sandbox.path("rsh"), "HOST=$1 exec sh -c \"$2\"").unwrap();
     let mut command = poprun(&format!(
         "--host a,b,c --num-instances 3 --num-replicas 4 --no-tags {launch}"
     ));
-    let script = format!(
-        "while [ $POPDIST_RESTART_COUNT != 0 -a -e pause ]; do sleep 0.01; done
-        mkdir -p {disk}; cd {disk}; exec \"$0\" {SMALL} {JOB} {options}"
-    );
+    let script = format!("mkdir -p {disk}; cd {disk}; exec \"$0\" {SMALL} {JOB} {options}");
     command.args(["--rsh", "sh rsh", "sh", "-c", &script, BINARY]);
     command
 }
@@ -163,7 +160,6 @@ fn no_host_overwrites_its_run_when_another_cannot_start() {
 #[test]
 fn a_shared_folder_stays_locked_when_its_writers_host_is_lost() {
     let sandbox = Sandbox::new();
-    fs::write(sandbox.path("pause"), "").unwrap();
     let launch = "--max-restarts 1 --min-instances 2";
     let mut job = sandbox.spawn(&mut on_three_hosts(&sandbox, launch, "shared", ""));
     let instances = [0, 1, 2].map(|index| job.instance(index, 0));
@@ -175,6 +171,9 @@ fn a_shared_folder_stays_locked_when_its_writers_host_is_lost() {
     };
     let writer = instances.into_iter().find(has_the_lock).unwrap();
     let agent = stat_fields(writer).unwrap()[1].parse().unwrap();
+    // The job cannot regroup, and so take the lock anew, while this one is stopped.
+    let bystander = instances.into_iter().find(|&it| it != writer).unwrap();
+    kill(bystander, Signal::SIGSTOP).unwrap();
     kill(Pid::from_raw(agent), Signal::SIGKILL).unwrap();
     job.wait_for_output("restart 1 of 1", 1);
 
@@ -183,7 +182,7 @@ fn a_shared_folder_stays_locked_when_its_writers_host_is_lost() {
             "{SMALL} --max-steps 1 --output shared/run --overwrite"
         ))
         .fails_once_with("another job is writing");
-    fs::remove_file(sandbox.path("pause")).unwrap();
+    kill(bystander, Signal::SIGCONT).unwrap();
     job.finish().succeeds();
     sandbox.assert_each_step_once("shared/run", 540);
 }

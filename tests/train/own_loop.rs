@@ -74,6 +74,25 @@ fn the_recoverable_example_survives_a_kill_and_a_signal() {
 }
 
 #[test]
+fn the_healing_example_ends_with_the_weight_of_a_plain_loop_after_a_kill() {
+    let steps = 2_000_000;
+    let mut weight = 0.0;
+    for step in 1..=steps {
+        let row = |replica: u64| weight - ((step * 37 + replica * 11) % 101) as f64 / 10.0;
+        weight -= 0.001 * (0..4).map(row).sum::<f64>() / 4.0;
+    }
+    let sandbox = Sandbox::new();
+    let launch = "--num-instances 2 --max-restarts 1 --min-instances 1 --no-tags";
+    let job = start(&sandbox, launch, "healing_loop", &steps.to_string());
+    let victim = job.instance(0, 0);
+    job.wait_for_output("past step", 1);
+    kill(victim, Signal::SIGKILL).unwrap();
+    let healed = job.finish().succeeds().says("in place");
+    let printed: f64 = healed.stdout.trim()["weight ".len()..].parse().unwrap();
+    assert!((printed - weight).abs() < 1e-9, "{printed}, not {weight}");
+}
+
+#[test]
 fn replicas_that_have_diverged_stop_the_job_and_are_not_saved() {
     let sandbox = Sandbox::new();
     let instance = |index| {

@@ -3,7 +3,7 @@
 use nix::sys::signal::{Signal, kill};
 
 use crate::common::{BINARY, poprun};
-use crate::harness::{SMALL, Sandbox, count, hash};
+use crate::harness::{SMALL, Sandbox, count, hash, watch};
 
 fn line(launch: &str, options: &str) -> String {
     format!("--num-replicas 4 {launch} {SMALL} --epochs 6 --checkpoint-every 20 {options}")
@@ -17,8 +17,7 @@ fn the_job_names_each_loss_and_carries_on_with_fewer() {
     let launch = "--num-instances 4 --max-restarts 3 --min-instances 2";
     let mut job = sandbox.start(&line(launch, "--output run --overwrite"));
     let mut saved = 0;
-    for (restarts, victim) in [(0, 2), (1, 0)] {
-        let victim = job.instance(victim, restarts);
+    for victim in [2, 0].map(|index| job.instance(index, 0)) {
         saved = sandbox.await_checkpoint(&mut job, "run", saved + 60);
         kill(victim, Signal::SIGKILL).unwrap();
     }
@@ -51,13 +50,41 @@ fn a_job_with_no_output_recovers_too() {
     let victim = job.instance(0, 0);
     job.wait_for_output("test accuracy", 1);
     kill(victim, Signal::SIGKILL).unwrap();
-    let result = job.finish().succeeds().result();
-    assert_eq!(
-        [count(&result, "restarts"), count(&result, "instances")],
-        [1, 2]
-    );
+    let result = job.finish().succeeds().says("in place").result();
+    assert_eq!(count(&result, "restarts"), 1);
     assert!(count(&result, "resumed_from_step") >= 60, "{result}");
     assert_eq!(hash(&result), hash(&sandbox.result(&line("", ""))));
+}
+
+#[test]
+fn a_replacement_is_admitted_with_no_step_lost() {
+    let sandbox = Sandbox::new();
+    let endless = format!("{SMALL} --epochs 100000 --checkpoint-every 1000000");
+    let script = format!(
+        "while [ $POPDIST_RESTART_COUNT != 0 -a ! -e go ]; do sleep 0.01; done
+        exec \"$0\" {endless} --output run"
+    );
+    let mut launcher = poprun("-n 2 --num-replicas 4 --max-restarts 1 sh -c");
+    let mut job = sandbox.spawn(launcher.args([&script, BINARY]));
+    let [survivor, victim] = [0, 1].map(|index| job.instance(index, 0));
+    job.wait_for_output("test accuracy", 1);
+    kill(victim, Signal::SIGKILL).unwrap();
+    // With no checkpoint, the survivor takes the first epoch again.
+    job.wait_for_output("epoch 1/100000  loss", 2);
+    std::fs::write(sandbox.path("go"), "").unwrap();
+    let admission = watch(&mut job, || {
+        let last = sandbox.starts("run").pop();
+        last.filter(|start| (start.restarts, start.instances) == (1, 2))
+    });
+    assert!(admission.unwrap().step > 90);
+    assert!(job.processes().contains(&survivor));
+    job.signal(Signal::SIGTERM);
+    job.finish().exits_with(143).says("instance 1 is back");
+
+    let end = format!("--max-steps {}", sandbox.saved_step("run") + 1);
+    let [resumed, whole] = ["--output run --resume", ""]
+        .map(|options| sandbox.result(&format!("--num-replicas 4 {endless} {end} {options}")));
+    assert_eq!(hash(&resumed), hash(&whole));
 }
 
 #[test]
@@ -68,8 +95,7 @@ fn too_few_instances_end_the_job_and_leave_a_run_to_resume() {
         "--output run",
     ));
     let mut saved = 0;
-    for restarts in 0..2 {
-        let victim = job.instance(1, restarts);
+    for victim in [1, 2].map(|index| job.instance(index, 0)) {
         saved = sandbox.await_checkpoint(&mut job, "run", saved + 60);
         kill(victim, Signal::SIGKILL).unwrap();
     }
