@@ -123,7 +123,7 @@ class Loop:
                     self._conclude(step)
                 self._end(is_left=True)
         except BaseException:
-            traceback.print_exc()
+            traceback.print_exc(chain=False)
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(1)
