@@ -99,7 +99,7 @@ pub struct Options {
     #[arg(long, value_name = "S", value_parser = seconds, help_heading = "Failures")]
     pub(crate) save_grace_period: Option<Duration>,
 
-    /// Restarts of the job after a failure
+    /// Failures to survive, by healing in place or by restarting the job
     #[arg(
         long,
         alias = "max_restarts",
