@@ -21,8 +21,9 @@ bench data_memory "${CARGO_TARGET_DIR:-target}/release/poprun-rs"
 bench fine_tune "$scratch"
 "$python" -m venv --system-site-packages "$scratch/wheel"
 python=$scratch/wheel/bin/python
-"$python" -m pip install -q .
+"$python" -m pip install -q . torchft
 bench python_loop
+bench healing
 
 if [ ${#failed[@]} -gt 0 ]; then
     echo "failed, or missed a target: ${failed[*]}" >&2
