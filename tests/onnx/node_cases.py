@@ -20,9 +20,9 @@ TYPES = {
 }
 
 # The first input that decides a shape. The tests feed these as data, where a model has constants.
-FIRST_SETTING = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
+FIRST_SETTING = {"ConstantOfShape": 0, "If": 0, "Range": 0} | dict.fromkeys(
     ["CumSum", "Dropout", "Expand", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile"]
-    + ["Trilu", "Unsqueeze"],
+    + ["Resize", "TopK", "Trilu", "Unsqueeze"],
     1,
 )
 

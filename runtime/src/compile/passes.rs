@@ -1,6 +1,6 @@
 //! Rewrites that make a program cheaper and leave its bits alone.
 
-use crate::cpu::gemm::{Action, Finish, Operand};
+use crate::cpu::gemm::{Action, Finish, Operand, Pack};
 use crate::cpu::isa::Isa;
 use crate::cpu::walk::Walk;
 use crate::kernels::copy::{Collect, Reshape};
@@ -119,6 +119,8 @@ fn finish_for(program: &Program, step: &Step, side: usize, product: &Step) -> Op
 
 /// Packs the right operand of a product in a step of its own, where that saves work.
 pub(crate) fn pack_operands(program: &mut Program, isa: Isa) {
+    // A recurrent layer reads its weights at every step, and one packed copy serves them all.
+    let mut packed: HashMap<BufferId, Vec<(Pack, BufferId)>> = HashMap::new();
     for mut step in std::mem::take(&mut program.steps) {
         let fixed = step
             .inputs
@@ -127,8 +129,17 @@ pub(crate) fn pack_operands(program: &mut Program, isa: Isa) {
         let product = step.kernel_as_mut::<Gemm>();
         if let Some(pack) = product.and_then(|gemm| gemm.product.split_off_packing(isa, fixed)) {
             (program.node, program.is_backward) = (step.node, step.is_backward);
-            let shape = pack.shape();
-            step.inputs[1] = program.emit(pack, &[step.inputs[1]], Lane::Float, &shape);
+            let earlier = packed.entry(step.inputs[1]).or_default();
+            let shared = earlier.iter().find(|(other, _)| *other == pack);
+            step.inputs[1] = match shared {
+                Some(&(_, buffer)) => buffer,
+                None => {
+                    let buffer =
+                        program.emit(pack.clone(), &[step.inputs[1]], Lane::Float, &pack.shape());
+                    earlier.extend(fixed.then_some((pack, buffer)));
+                    buffer
+                }
+            };
         }
         program.steps.push(step);
     }

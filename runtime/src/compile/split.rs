@@ -32,11 +32,14 @@ pub(super) fn proportions(ratios: &[f64], stages: usize) -> Result<Vec<f64>> {
 /// proportion, is as small as can be. Of equal splits it gives the one whose cuts come earliest.
 pub(super) fn split(costs: &[usize], proportions: &[f64]) -> Result<Vec<usize>> {
     let stages = proportions.len();
+    if stages == 1 {
+        return Ok(vec![0; costs.len()]);
+    }
     // The earliest cut is always right after an op with a cost, so only those matter.
     let costly: Vec<usize> = (0..costs.len()).filter(|&op| costs[op] > 0).collect();
     let count = costly.len();
     ensure!(
-        stages == 1 || stages <= count,
+        stages <= count,
         "[AutoVirtualGraph] Couldn't find enough splits for {stages} IPUs: only {count} op(s) hold memory; use fewer IPUs per replica"
     );
     let mut before = vec![0];

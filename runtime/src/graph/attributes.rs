@@ -19,6 +19,8 @@ pub enum Attribute {
     Floats(Vec<f32>),
     /// A tensor.
     Tensor(Tensor),
+    /// A list of words.
+    Texts(Vec<String>),
 }
 
 macro_rules! attribute_from {
@@ -33,7 +35,8 @@ macro_rules! attribute_from {
 
 attribute_from!(
     i64 => Int, i32 => Int, bool => Int, f32 => Float, &str => Text, String => Text,
-    Vec<i64> => Ints, &[i64] => Ints, Vec<f32> => Floats, Tensor => Tensor
+    Vec<i64> => Ints, &[i64] => Ints, Vec<f32> => Floats, Tensor => Tensor,
+    Vec<String> => Texts
 );
 
 impl<const N: usize> From<[i64; N]> for Attribute {

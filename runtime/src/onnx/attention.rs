@@ -35,12 +35,7 @@ impl Importer {
         op: &Op,
         inputs: &[Option<TensorId>],
     ) -> Result<Vec<TensorId>> {
-        for name in op.attributes.0.keys() {
-            ensure!(
-                ATTRIBUTES.contains(&name.as_str()),
-                "it has no attribute `{name}`"
-            );
-        }
+        op.check_attributes(&ATTRIBUTES)?;
         let [
             Some(queries),
             Some(keys),

@@ -1,6 +1,6 @@
 //! From a [`Graph`] to a [`Model`] that uses only ONNX's own ops.
 
-use super::{Model, OWN_LOSSES, Op, Port, tensors};
+use super::{MAIN_BRANCH, Model, OWN_LOSSES, Op, Port, tensors};
 use crate::error::{Result, ensure};
 use crate::graph::Role;
 use crate::{Attribute, Attributes, DType, Graph, TensorId, TensorInfo};
@@ -48,6 +48,7 @@ impl Model {
                     .collect(),
                 outputs: node.outputs.iter().copied().map(name).collect(),
                 attributes: node.attributes.clone(),
+                branch: MAIN_BRANCH,
             }
         }));
         let needed = model.needed();
@@ -83,8 +84,7 @@ impl Model {
                 .map(|(axis, &size)| size + usize::from(axis == 0 && size == own))
                 .collect()
         };
-        self.graph(&self.inputs.iter().map(grown).collect::<Vec<_>>())
-            .is_ok()
+        self.rebatches(&self.inputs.iter().map(grown).collect::<Vec<_>>())
     }
 
     /// Makes the first axis of the inputs symbolic, and has reshapes follow it.

@@ -23,7 +23,10 @@ impl Model {
                 .collect(),
             rows: rows.map(|own| own.name.as_str()).collect(),
         };
-        let fused = |op| index.gelu(op).or_else(|| index.layer_norm(op));
+        let fused = |op: &Op| {
+            let (fused, branch) = (index.gelu(op).or_else(|| index.layer_norm(op))?, op.branch);
+            Some(Op { branch, ..fused })
+        };
         self.ops = self
             .ops
             .iter()

@@ -34,7 +34,7 @@ impl Model {
         outputs: usize,
         seed: u64,
     ) -> Result<Vec<String>> {
-        let graph = self.graph(shapes)?;
+        let graph = self.graph(&self.declared_shapes(shapes)?)?;
         let first = self.outputs.first();
         let first = first
             .ok_or_else(|| invalid!("the model has no output"))?

@@ -1,8 +1,10 @@
 //! From a [`Model`] and its inputs' shapes to a [`Graph`].
 
+use super::branches::Branches;
 use super::rebatch::Original;
-use super::{Model, Op, Port};
-use crate::error::{Result, ensure, invalid};
+use super::separate::stay_apart;
+use super::{MAIN_BRANCH, Model, Op, Port};
+use crate::error::{Result, ensure, invalid, unsupported};
 use crate::graph::Role;
 use crate::tensor::{Words, checked_len};
 use crate::{Attributes, Builder, DType, Graph, Tensor, TensorId, VariableSettings};
@@ -26,30 +28,54 @@ const ALWAYS_ALLOWED: usize = 1 << 22;
 /// tensor.
 const MOST_LARGE_CONSTANTS: usize = 4;
 
+type AddOp<'a> = &'a mut dyn FnMut(&mut Importer, &Op) -> Result<()>;
+
 impl Model {
     /// The graph for inputs of these shapes, given in order and with their batch axis.
     ///
     /// Weights become variables under their own names, and whatever depends only on constants and
     /// shapes is computed here. A model that was saved with a fixed batch size takes another, if
-    /// its samples stay apart on the first axis.
+    /// its samples stay apart. Where its shapes cannot grow with the batch, the graph runs it
+    /// several times at its own size, and only its inputs, weights and outputs keep their names.
     pub fn graph(&self, shapes: &[Vec<usize>]) -> Result<Graph> {
-        let declared = self.declared_shapes(shapes)?;
-        let mut model = self.clone();
-        model.fuse();
-        model.prune();
+        let (declared, model) = (self.declared_shapes(shapes)?, self.simplified());
         let as_declared = model.import(&declared, None)?;
         if declared == shapes {
             return Ok(as_declared.builder.finish());
         }
         let original = Original::new(as_declared, shapes[0][0]);
-        let rebatched = model
-            .import(shapes, Some(&original))
-            .map_err(|error| original.explain(error))?;
-        Ok(rebatched.builder.finish())
+        let imported = model.import(shapes, Some(&original)).or_else(|error| {
+            match stay_apart(original.graph())? {
+                true => model.import_repeatedly(shapes, &declared),
+                false => Err(error),
+            }
+        });
+        let imported = imported.map_err(|error| original.explain(error))?;
+        Ok(imported.builder.finish())
+    }
+
+    /// Whether the model's shapes grow to fit inputs of another batch size.
+    pub(super) fn rebatches(&self, shapes: &[Vec<usize>]) -> bool {
+        let model = self.simplified();
+        let as_declared = self
+            .declared_shapes(shapes)
+            .and_then(|own| model.import(&own, None));
+        let wanted = shapes.first().and_then(|shape| shape.first());
+        as_declared.is_ok_and(|importer| {
+            let original = Original::new(importer, wanted.copied().unwrap_or(1));
+            model.import(shapes, Some(&original)).is_ok()
+        })
+    }
+
+    fn simplified(&self) -> Self {
+        let mut model = self.clone();
+        model.fuse();
+        model.prune();
+        model
     }
 
     /// `shapes`, with the batch size that the model fixes, if it does.
-    fn declared_shapes(&self, shapes: &[Vec<usize>]) -> Result<Vec<Vec<usize>>> {
+    pub(super) fn declared_shapes(&self, shapes: &[Vec<usize>]) -> Result<Vec<Vec<usize>>> {
         ensure!(
             shapes.len() == self.inputs.len(),
             "the model has {} input(s), not {}",
@@ -90,7 +116,23 @@ impl Model {
     }
 
     fn import(&self, shapes: &[Vec<usize>], original: Option<&Original>) -> Result<Importer> {
+        let mut importer = self.import_sources(shapes)?;
+        self.import_ops(&mut importer, &mut |importer, op| {
+            let mut inputs = importer.inputs_of(op)?;
+            if let Some(original) = original {
+                original.adapt(importer, op, &mut inputs)?;
+            }
+            let outputs = importer.add(op, inputs)?;
+            importer.define_outputs(op, &outputs)?;
+            original.map_or(Ok(()), |original| original.check(importer, op))
+        })?;
+        self.mark_outputs(importer)
+    }
+
+    /// A graph that has the inputs and the initializers.
+    pub(super) fn import_sources(&self, shapes: &[Vec<usize>]) -> Result<Importer> {
         let mut importer = Importer {
+            needed: self.needed(),
             builder: Builder::from(self.empty_graph(shapes)),
             ids: HashMap::new(),
             opset: self.opset,
@@ -123,15 +165,41 @@ impl Model {
             let id = importer.builder.add_tensor(name, dtype, shape, role)?;
             importer.define(name, id)?;
         }
-        let needed = self.needed();
-        for op in &self.ops {
+        Ok(importer)
+    }
+
+    /// Hands `add` each op that runs. An `If` becomes the ops of the branch that it takes.
+    pub(super) fn import_ops(&self, importer: &mut Importer, add: AddOp) -> Result<()> {
+        self.import_branch(MAIN_BRANCH, &mut Branches::of(self), importer, add)
+    }
+
+    fn import_branch(
+        &self,
+        branch: usize,
+        branches: &mut Branches,
+        importer: &mut Importer,
+        add: AddOp,
+    ) -> Result<()> {
+        for op in branches.take(branch) {
             if let Some(&ipu) = self.stages.get(op.output()) {
                 importer.builder.virtual_graph(ipu);
             }
-            importer
-                .add(op, &needed, original)
-                .map_err(|error| error.within(op.describe()))?;
+            let within = |error: crate::Error| error.within(op.describe());
+            if op.op_type != "If" {
+                add(importer, op).map_err(within)?;
+                continue;
+            }
+            let (taken, results) = importer.side_taken(op).map_err(within)?;
+            self.import_branch(taken, branches, importer, add)?;
+            for (result, output) in results.iter().zip(&op.outputs) {
+                let copy = Op::new("Identity", &[result], &[output], Attributes::new());
+                add(importer, &copy).map_err(within)?;
+            }
         }
+        Ok(())
+    }
+
+    pub(super) fn mark_outputs(&self, mut importer: Importer) -> Result<Importer> {
         for port in &self.outputs {
             let id = importer.find(&port.name)?;
             importer.builder.output(id)?;
@@ -157,10 +225,12 @@ pub(super) struct Importer {
     pub(super) opset: i64,
     /// The elements of all constants that ops have made.
     folded: usize,
+    /// The names that the model's outputs depend on.
+    needed: HashSet<String>,
 }
 
 impl Importer {
-    fn define(&mut self, name: &str, id: TensorId) -> Result<()> {
+    pub(super) fn define(&mut self, name: &str, id: TensorId) -> Result<()> {
         let earlier = self.ids.insert(name.to_owned(), id);
         ensure!(earlier.is_none(), "tensor `{name}` is defined twice");
         // A constant that an upgrade added may have taken this name. If so, the constant is
@@ -178,7 +248,7 @@ impl Importer {
         self.builder.rename(id, name)
     }
 
-    fn find(&self, name: &str) -> Result<TensorId> {
+    pub(super) fn find(&self, name: &str) -> Result<TensorId> {
         let id = self.ids.get(name).copied();
         id.ok_or_else(|| invalid!("tensor `{name}` is read, but no earlier node makes it"))
     }
@@ -233,30 +303,42 @@ impl Importer {
         Ok(())
     }
 
-    fn add(
-        &mut self,
-        op: &Op,
-        needed: &HashSet<String>,
-        original: Option<&Original>,
-    ) -> Result<()> {
+    fn side_taken<'a>(&self, choice: &'a Op) -> Result<(usize, &'a [String])> {
+        let condition = self.ids.get(choice.input(0)).and_then(|&id| self.ints(id));
+        match condition.as_deref() {
+            Some(&[condition]) => choice.side(usize::from(condition == 0)),
+            _ => Err(unsupported!(
+                "its condition must be one value that follows from constants and shapes, not from \
+                 the data; export the model with torch.where in its place"
+            )),
+        }
+    }
+
+    pub(super) fn inputs_of(&self, op: &Op) -> Result<Vec<Option<TensorId>>> {
         let find = |name: &String| (!name.is_empty()).then(|| self.find(name)).transpose();
-        let mut inputs = op.inputs.iter().map(find).collect::<Result<Vec<_>>>()?;
+        op.inputs.iter().map(find).collect()
+    }
+
+    /// Adds `op` on these inputs, and returns its outputs, which have no names yet.
+    pub(super) fn add(&mut self, op: &Op, inputs: Vec<Option<TensorId>>) -> Result<Vec<TensorId>> {
         let mut count = op.outputs.len();
         if WITH_OPTIONAL_OUTPUTS.contains(&op.op_type.as_str()) {
-            let last = op.outputs.iter().rposition(|name| needed.contains(name));
+            let last = op
+                .outputs
+                .iter()
+                .rposition(|name| self.needed.contains(name));
             count = last.map_or(1, |last| last + 1);
-        }
-        if let Some(original) = original {
-            original.adapt(self, op, &mut inputs)?;
         }
         let known = self.builder.graph().tensors.len();
         let outputs = self.add_upgraded(op, inputs, count)?;
         self.count_constants(known)?;
-        for (name, id) in op.outputs.iter().zip(outputs) {
-            if !name.is_empty() {
-                self.define(name, id)?;
-            }
-        }
-        original.map_or(Ok(()), |original| original.check(self, op))
+        Ok(outputs)
+    }
+
+    pub(super) fn define_outputs(&mut self, op: &Op, outputs: &[TensorId]) -> Result<()> {
+        let named = op.outputs.iter().zip(outputs);
+        named
+            .filter(|(name, _)| !name.is_empty())
+            .try_for_each(|(name, &id)| self.define(name, id))
     }
 }

@@ -17,16 +17,21 @@
 //! ```
 
 mod attention;
+mod branches;
+mod expansions;
 mod export;
 mod external;
 mod fusion;
 mod head;
 mod import;
+mod inline;
 mod parameters;
 mod placement;
 mod proto;
 mod read;
 mod rebatch;
+mod repeat;
+mod separate;
 mod tensors;
 mod upgrade;
 mod weights;
@@ -55,6 +60,11 @@ const OWN_LOSSES: [&str; 5] = [
     "MseLoss",
     "NllLoss",
 ];
+
+/// The number of the main graph, among the branches.
+const MAIN_BRANCH: usize = 0;
+/// The attributes of an `If`. In a [`Model`] they hold the numbers of its branches.
+const BRANCHES: [&str; 2] = ["then_branch", "else_branch"];
 
 /// An input or output, as the model declares it.
 #[derive(Clone, Debug, PartialEq)]
@@ -142,6 +152,8 @@ struct Op {
     inputs: Vec<String>,
     outputs: Vec<String>,
     attributes: Attributes,
+    /// The branch of an `If` that it is in.
+    branch: usize,
 }
 
 impl Op {
@@ -152,6 +164,7 @@ impl Op {
             inputs: owned(inputs),
             outputs: owned(outputs),
             attributes,
+            branch: MAIN_BRANCH,
         }
     }
 
@@ -173,7 +186,12 @@ impl Op {
             &*self.op_type,
             "BatchNormalization"
                 | "Conv"
+                | "ConvTranspose"
+                | "GRU"
                 | "Gemm"
+                | "GroupNormalization"
+                | "LSTM"
+                | "RMSNormalization"
                 | "InstanceNormalization"
                 | "LayerNormalization"
                 | "MatMul"
@@ -181,12 +199,28 @@ impl Op {
         )
     }
 
+    /// For an op that the importer writes out. The builder checks the others.
+    fn check_attributes(&self, known: &[&str]) -> Result<()> {
+        for name in self.attributes.0.keys() {
+            ensure!(known.contains(&&**name), "it has no attribute `{name}`");
+        }
+        Ok(())
+    }
+
     fn is_set(&self, flag: &str) -> bool {
         self.number(flag).is_some_and(|value| value != 0.0)
     }
 
+    fn is_recurrent(&self) -> bool {
+        matches!(&*self.op_type, "GRU" | "LSTM")
+    }
+
+    /// The first output that is not left out.
     fn output(&self) -> &str {
-        self.outputs.first().map_or("", String::as_str)
+        let mut names = self.outputs.iter();
+        names
+            .find(|name| !name.is_empty())
+            .map_or("", String::as_str)
     }
 
     /// For an error message. Nodes need not have names, but their outputs do.

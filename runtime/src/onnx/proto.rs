@@ -3,7 +3,7 @@
 use prost::Message;
 use prost::bytes::Bytes;
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct ModelProto {
     #[prost(int64, tag = 1)]
     pub(super) ir_version: i64,
@@ -15,9 +15,32 @@ pub(super) struct ModelProto {
     pub(super) opset_import: Vec<OperatorSetId>,
     #[prost(message, repeated, tag = 14)]
     pub(super) metadata: Vec<Note>,
+    #[prost(message, repeated, tag = 25)]
+    pub(super) functions: Vec<FunctionProto>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
+pub(super) struct FunctionProto {
+    #[prost(string, tag = 1)]
+    pub(super) name: String,
+    #[prost(string, repeated, tag = 4)]
+    pub(super) input: Vec<String>,
+    #[prost(string, repeated, tag = 5)]
+    pub(super) output: Vec<String>,
+    #[prost(message, repeated, tag = 7)]
+    pub(super) node: Vec<NodeProto>,
+    #[prost(message, repeated, tag = 9)]
+    pub(super) opset_import: Vec<OperatorSetId>,
+    #[prost(string, tag = 10)]
+    pub(super) domain: String,
+    /// The attributes that have a default.
+    #[prost(message, repeated, tag = 11)]
+    pub(super) defaults: Vec<AttributeProto>,
+    #[prost(string, tag = 13)]
+    pub(super) overload: String,
+}
+
+#[derive(Clone, Message)]
 pub(super) struct OperatorSetId {
     #[prost(string, tag = 1)]
     pub(super) domain: String,
@@ -25,7 +48,7 @@ pub(super) struct OperatorSetId {
     pub(super) version: i64,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct GraphProto {
     #[prost(message, repeated, tag = 1)]
     pub(super) node: Vec<NodeProto>,
@@ -45,7 +68,7 @@ pub(super) struct GraphProto {
     pub(super) metadata: Vec<Note>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct NodeProto {
     #[prost(string, repeated, tag = 1)]
     pub(super) input: Vec<String>,
@@ -59,12 +82,14 @@ pub(super) struct NodeProto {
     pub(super) attribute: Vec<AttributeProto>,
     #[prost(string, tag = 7)]
     pub(super) domain: String,
+    #[prost(string, tag = 8)]
+    pub(super) overload: String,
     #[prost(message, repeated, tag = 9)]
     pub(super) metadata: Vec<Note>,
 }
 
 /// An entry of `metadata_props`. As bytes, text that is not UTF-8 cannot make a file unreadable.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Note {
     #[prost(bytes = "bytes", tag = 1)]
     pub(super) key: Bytes,
@@ -73,7 +98,7 @@ pub(super) struct Note {
 }
 
 /// A `ValueInfoProto`, for its metadata alone.
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Annotated {
     #[prost(bytes = "bytes", tag = 1)]
     pub(super) name: Bytes,
@@ -81,7 +106,7 @@ pub(super) struct Annotated {
     pub(super) metadata: Vec<Note>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct AttributeProto {
     #[prost(string, tag = 1)]
     pub(super) name: String,
@@ -93,12 +118,19 @@ pub(super) struct AttributeProto {
     pub(super) text: Option<Vec<u8>>,
     #[prost(message, optional, boxed, tag = 5)]
     pub(super) tensor: Option<Box<TensorProto>>,
+    #[prost(message, optional, boxed, tag = 6)]
+    pub(super) graph: Option<Box<GraphProto>>,
     #[prost(float, repeated, packed = false, tag = 7)]
     pub(super) floats: Vec<f32>,
     #[prost(int64, repeated, packed = false, tag = 8)]
     pub(super) ints: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = 9)]
+    pub(super) texts: Vec<Bytes>,
     #[prost(int32, tag = 20)]
     pub(super) kind: i32,
+    /// In a function, the attribute of the call that gives this one its value.
+    #[prost(string, tag = 21)]
+    pub(super) refers_to: String,
 }
 
 /// The values of [`AttributeProto::kind`].
@@ -107,11 +139,13 @@ pub(super) mod kind {
     pub(crate) const INT: i32 = 2;
     pub(crate) const TEXT: i32 = 3;
     pub(crate) const TENSOR: i32 = 4;
+    pub(crate) const GRAPH: i32 = 5;
     pub(crate) const FLOATS: i32 = 6;
     pub(crate) const INTS: i32 = 7;
+    pub(crate) const TEXTS: i32 = 8;
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct TensorProto {
     #[prost(int64, repeated, packed = false, tag = 1)]
     pub(super) dims: Vec<i64>,
@@ -138,7 +172,7 @@ pub(super) struct TensorProto {
     pub(super) data_location: i32,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Entry {
     #[prost(string, tag = 1)]
     pub(super) key: String,
@@ -146,7 +180,7 @@ pub(super) struct Entry {
     pub(super) value: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct ValueInfo {
     #[prost(string, tag = 1)]
     pub(super) name: String,
@@ -154,13 +188,13 @@ pub(super) struct ValueInfo {
     pub(super) kind: Option<TypeProto>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct TypeProto {
     #[prost(message, optional, tag = 1)]
     pub(super) tensor_type: Option<TensorType>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct TensorType {
     #[prost(int32, tag = 1)]
     pub(super) elem_type: i32,
@@ -168,13 +202,13 @@ pub(super) struct TensorType {
     pub(super) shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Shape {
     #[prost(message, repeated, tag = 1)]
     pub(super) dim: Vec<Dimension>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub(super) struct Dimension {
     #[prost(int64, optional, tag = 1)]
     pub(super) value: Option<i64>,

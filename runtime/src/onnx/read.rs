@@ -4,7 +4,7 @@ use super::external::ExternalData;
 use super::parameters::Provenance;
 use super::placement::ANNOTATION_KEY;
 use super::proto::{AttributeProto, GraphProto, ModelProto, NodeProto, Note, ValueInfo, kind};
-use super::{Initializer, Model, Op, Port, Purpose, tensors};
+use super::{Initializer, Model, Op, Port, Purpose, inline, tensors};
 use crate::error::{Result, ensure, invalid, unsupported};
 use crate::{Attribute, Attributes, Tensor};
 use ndarray::{arr0, arr1};
@@ -20,7 +20,14 @@ pub(super) const OPSETS: RangeInclusive<i64> = 7..=29;
 /// These ops have not changed since opset 1, so a model that uses no others may declare that opset.
 const NEVER_CHANGED: [&str; 3] = ["Constant", "Identity", "Not"];
 /// The importer rewrites these ops, so they are supported though the builder does not know them.
-const REWRITTEN: [&str; 2] = ["Attention", "Constant"];
+const REWRITTEN: [&str; 6] = [
+    "Attention",
+    "Constant",
+    "GroupNormalization",
+    "If",
+    "RMSNormalization",
+    "RotaryEmbedding",
+];
 
 /// Protocol Buffers' own limit. Larger models keep their weights in other files.
 pub(super) const MOST_BYTES: usize = i32::MAX as usize;
@@ -70,13 +77,15 @@ fn decode(bytes: Bytes, mut external: ExternalData) -> Result<Model> {
     );
     let proto = ModelProto::decode(bytes)
         .map_err(|error| invalid!("it is not an ONNX model, or is cut short ({error})"))?;
-    let graph = proto
+    let mut graph = proto
         .graph
         .ok_or_else(|| invalid!("it is not an ONNX model: it holds no graph"))?;
+    let branches = inline::flatten(&mut graph, &proto.functions)?;
     check_ops(&graph.node)?;
     let opset = proto
         .opset_import
         .iter()
+        .chain(proto.functions.iter().flat_map(|it| &it.opset_import))
         .find(|set| is_standard(&set.domain))
         .ok_or_else(|| invalid!("it names no opset; it may be cut short"))?
         .version;
@@ -96,7 +105,7 @@ fn decode(bytes: Bytes, mut external: ExternalData) -> Result<Model> {
         provenance: Some(Arc::new(read_provenance(&graph))),
         ..Model::new()
     };
-    model.read_graph(graph, &mut external)?;
+    model.read_graph(graph, branches, &mut external)?;
     model.follow_the_session();
     model.untie_copies();
     model.keep_architecture_constant();
@@ -121,7 +130,8 @@ fn check_ops(nodes: &[NodeProto]) -> Result<()> {
     let names = Vec::from_iter(unsupported.collect::<BTreeSet<_>>());
     if !names.is_empty() {
         return Err(unsupported!(
-            "it uses ops that are not supported: {}",
+            "it uses ops that are not supported: {}. A model from PyTorch can run there instead, \
+             under popdist.torch.Job",
             names.join(", ")
         ));
     }
@@ -129,7 +139,12 @@ fn check_ops(nodes: &[NodeProto]) -> Result<()> {
 }
 
 impl Model {
-    fn read_graph(&mut self, graph: GraphProto, external: &mut ExternalData) -> Result<()> {
+    fn read_graph(
+        &mut self,
+        graph: GraphProto,
+        branches: Vec<usize>,
+        external: &mut ExternalData,
+    ) -> Result<()> {
         if !graph.sparse_initializer.is_empty() {
             return Err(unsupported!("sparse initializers are not supported"));
         }
@@ -160,12 +175,13 @@ impl Model {
                 purpose,
             });
         }
-        for node in graph.node {
+        for (node, branch) in graph.node.into_iter().zip(branches) {
             let mut op = Op {
                 op_type: node.op_type,
                 inputs: node.input,
                 outputs: node.output,
                 attributes: Attributes::new(),
+                branch,
             };
             let place = op.describe();
             read_attributes(&mut op, node.attribute, external)
@@ -262,6 +278,7 @@ fn read_attributes(
             (kind::TEXT, _) => (*String::from_utf8_lossy(&proto.text.unwrap_or_default())).into(),
             (kind::INTS, _) => proto.ints.into(),
             (kind::FLOATS, _) => proto.floats.into(),
+            (kind::TEXTS, _) => Vec::from_iter(proto.texts.iter().map(text)).into(),
             (kind::TENSOR, Some(tensor)) => tensors::decode(&tensor, external)?.into(),
             _ => return Err(unsupported!("attribute `{name}` is of an unsupported kind")),
         };

@@ -5,9 +5,10 @@
 
 use super::Op;
 use super::import::Importer;
-use crate::TensorId;
 use crate::error::{Error, Result, ensure, invalid};
 use crate::graph::Role;
+use crate::ops::Equation;
+use crate::{Graph, TensorId};
 
 /// The model at the batch size that it was saved with.
 pub(super) struct Original {
@@ -23,6 +24,10 @@ impl Original {
             importer,
             wanted,
         }
+    }
+
+    pub(super) fn graph(&self) -> &Graph {
+        self.importer.builder.graph()
     }
 
     pub(super) fn explain(&self, error: Error) -> Error {
@@ -68,6 +73,11 @@ impl Original {
         op: &Op,
         inputs: &mut [Option<TensorId>],
     ) -> Result<()> {
+        if self.shape(op.output()).is_none() {
+            return Err(invalid!(
+                "it lies in a branch that the saved batch size does not take"
+            ));
+        }
         let changes = op
             .inputs
             .iter()
@@ -78,9 +88,35 @@ impl Original {
         }
         match (op.op_type.as_str(), inputs) {
             ("Reshape" | "Expand", [_, target]) => {
-                ensure!(changes[0] == [0], "the batch is not on its first axis");
-                let shape = self.grown(self.shape(op.output()).unwrap_or_default())?;
-                *target = Some(importer.shape_constant(&shape)?);
+                let mut shape = self.shape(op.output()).unwrap_or_default().to_vec();
+                let axis = self.batch_axis_after(op, &changes[0], &shape)?;
+                let rest = self.grown(&shape.split_off(axis))?;
+                *target = Some(importer.shape_constant(&[shape, rest].concat())?);
+            }
+            ("Resize", [Some(x), _, _, Some(sizes)]) if op.attributes.get("axes").is_none() => {
+                if let Some(mut values) = importer.ints(*sizes).filter(|it| !it.is_empty()) {
+                    ensure!(
+                        values[0] == self.saved as i64 || values[0] == self.wanted as i64,
+                        "it resizes the batch"
+                    );
+                    values[0] = importer.shape(*x)[0] as i64;
+                    *sizes = importer.constant(ndarray::arr1(&values))?;
+                }
+            }
+            // The first state, which the exporter has repeated for each sample.
+            ("GRU" | "LSTM", [_, _, _, _, _, states @ ..]) => {
+                let axis = usize::from(!op.is_set("layout"));
+                for state in states.iter_mut().take(2).flatten() {
+                    let mut shape = importer.shape(*state).to_vec();
+                    if shape[axis] == self.saved
+                        && (self.saved == 1 || is_uniform_constant(importer, *state))
+                    {
+                        shape[axis] = self.wanted;
+                        let one = first_along(importer, *state, axis)?;
+                        let shape = importer.shape_constant(&shape)?;
+                        *state = importer.plain("Expand", &[one, shape])?;
+                    }
+                }
             }
             // A class token, which the exporter has repeated for each sample.
             ("Concat", parts)
@@ -114,6 +150,29 @@ impl Original {
         Ok(())
     }
 
+    /// The axis of the result, which was of `shape`, that a reshape or an expansion moves the batch to.
+    fn batch_axis_after(&self, op: &Op, changed: &[usize], shape: &[usize]) -> Result<usize> {
+        let (&[axis], Some(before)) = (changed, self.shape(op.input(0))) else {
+            return Err(mixes_samples());
+        };
+        if op.op_type == "Expand" {
+            // With a saved batch of 1, an expansion along it would look like a larger batch.
+            let at = axis + shape.len() - before.len();
+            return (shape[at] == before[axis])
+                .then_some(at)
+                .ok_or_else(mixes_samples);
+        }
+        let outer: usize = before[..axis].iter().product();
+        let fits = |&at: &usize| {
+            shape
+                .get(at)
+                .is_some_and(|size| size.is_multiple_of(self.saved))
+                && shape[..at].iter().product::<usize>() == outer
+        };
+        let mut candidates = [axis].into_iter().chain(0..shape.len());
+        candidates.find(fits).ok_or_else(mixes_samples)
+    }
+
     /// The first row of a tensor that holds the same row for each saved sample, or else the tensor.
     fn one_row(&self, importer: &mut Importer, id: TensorId) -> Result<TensorId> {
         let (graph, shape) = (importer.builder.graph(), importer.shape(id));
@@ -145,11 +204,7 @@ impl Original {
         if !repeats {
             return Ok(id);
         }
-        let [start, end] = [
-            importer.shape_constant(&[0])?,
-            importer.shape_constant(&[1])?,
-        ];
-        importer.plain("Slice", &[id, start, end])
+        first_along(importer, id, 0)
     }
 
     /// Checks that `op`, which has just been added, keeps the samples apart.
@@ -191,7 +246,7 @@ impl Original {
         match op.op_type.as_str() {
             "LogSoftmax" | "Softmax" if importer.opset < 13 => axis(1) <= batch,
             "LogSoftmax" | "Softmax" => axis(-1) == batch,
-            "LayerNormalization" => axis(-1) <= batch,
+            "LayerNormalization" | "RMSNormalization" => axis(-1) <= batch,
             "Concat" | "Split" => axis(0) == batch,
             "CumSum" => ints(1).iter().any(|&axis| resolve(axis, rank) == batch),
             "Tile" => ints(1).get(batch) != Some(&1),
@@ -209,7 +264,18 @@ impl Original {
                 let depth = id(1).and_then(|indices| importer.shape(indices).last().copied());
                 data_batch.is_some_and(|axis| (first..first + depth.unwrap_or(0)).contains(&axis))
             }
+            "ScatterElements" => {
+                axis(0) == batch || self.changed_axes(importer, op.input(1)) != [batch]
+            }
+            "ScatterND" => true,
+            "Einsum" => self.sums_samples(importer, op, batch),
+            "GRU" | "LSTM" => data_batch != Some(usize::from(!op.is_set("layout"))),
             "Attention"
+            | "ConvTranspose"
+            | "DepthToSpace"
+            | "GroupNormalization"
+            | "Resize"
+            | "RotaryEmbedding"
             | "AveragePool"
             | "BatchNormalization"
             | "Conv"
@@ -218,6 +284,37 @@ impl Original {
             _ => false,
         }
     }
+
+    /// Whether an `Einsum` has the batch of an input under another label than its result's `batch`.
+    fn sums_samples(&self, importer: &Importer, op: &Op, batch: usize) -> bool {
+        let rank = |name: &String| self.shape(name).map_or(0, <[usize]>::len);
+        let ranks = Vec::from_iter(op.inputs.iter().map(rank));
+        let Ok(equation) = Equation::parse(op.attributes.get("equation"), &ranks) else {
+            return true;
+        };
+        op.inputs
+            .iter()
+            .zip(&equation.inputs)
+            .any(|(name, labels)| {
+                let changed = self.changed_axes(importer, name);
+                changed
+                    .iter()
+                    .any(|&axis| labels.get(axis) != equation.output.get(batch))
+            })
+    }
+}
+
+fn is_uniform_constant(importer: &Importer, id: TensorId) -> bool {
+    let role = &importer.builder.graph().tensors[id.index].role;
+    matches!(role, Role::Constant(value) if super::parameters::is_uniform(value))
+}
+
+fn first_along(importer: &mut Importer, id: TensorId, axis: usize) -> Result<TensorId> {
+    let mut inputs = vec![id];
+    for bound in [0, 1, axis] {
+        inputs.push(importer.shape_constant(&[bound])?);
+    }
+    importer.plain("Slice", &inputs)
 }
 
 /// An axis that the builder has accepted; a negative one counts from the end.

@@ -3,7 +3,7 @@
 use super::import::Importer;
 use super::{Model, Op};
 use crate::error::{Result, ensure, invalid};
-use crate::{Attribute, Attributes, TensorId};
+use crate::{Attribute, Attributes, Tensor, TensorId};
 use ndarray::{arr0, arr1};
 use std::collections::HashSet;
 
@@ -66,6 +66,15 @@ impl Importer {
                 return Ok(vec![self.flattened_softmax(op_type, x, attributes)?]);
             }
             ("Attention", _) => return self.attention(op, &inputs),
+            ("GroupNormalization", _) => return Ok(vec![self.group_norm(op, &inputs)?]),
+            ("RMSNormalization", _) => return Ok(vec![self.rms_norm(op, &inputs)?]),
+            ("RotaryEmbedding", _) => return Ok(vec![self.rotary_embedding(op, &inputs)?]),
+            ("Resize", &[x, scales]) if self.opset < 11 => {
+                inputs = vec![x, None, scales];
+                attributes = attributes
+                    .with("coordinate_transformation_mode", "asymmetric")
+                    .with("nearest_mode", self.old_rounding(scales)?);
+            }
             ("Gemm", &[Some(a), ..]) if self.shape(a).len() != 2 && self.opset >= 29 => {
                 return Ok(vec![self.gemm_of_any_rank(op, a, inputs)?]);
             }
@@ -81,6 +90,18 @@ impl Importer {
         }
         self.builder
             .node(op_type, &inputs, attributes, output_count)
+    }
+
+    /// Opset 10's `Resize` rounds down where it enlarges, and up where it shrinks.
+    fn old_rounding(&self, scales: Option<TensorId>) -> Result<&'static str> {
+        let scales = scales.and_then(|id| self.builder.graph().tensors[id.index].value());
+        let scales = scales.map(Tensor::to_f32).unwrap_or_default();
+        let shrinks = scales.iter().any(|&scale| scale < 1.0);
+        ensure!(
+            !shrinks || scales.iter().all(|&scale| scale <= 1.0),
+            "it both shrinks and enlarges; export it with opset 11 or later"
+        );
+        Ok(if shrinks { "ceil" } else { "floor" })
     }
 
     /// An attribute as a constant. A float takes the type of `like`.

@@ -63,13 +63,26 @@ impl Model {
     pub(super) fn settings(&self) -> HashSet<&str> {
         let settings = self.ops.iter().flat_map(|op| {
             let first = match &op.op_type[..] {
-                "Clip" | "Dropout" | "Pad" | "Pow" | "RoiAlign" => 1,
+                "Clip" | "Dropout" | "Pad" | "Pow" | "Resize" | "RoiAlign" => 1,
                 "Range" => 0,
                 _ => op.inputs.len(),
             };
             op.inputs.iter().skip(first)
         });
-        settings.map(String::as_str).collect()
+        let tables = self.ops.iter().filter(|op| op.op_type == "RotaryEmbedding");
+        let tables = tables.flat_map(|op| [op.input(1), op.input(2)]);
+        let settings = settings.map(String::as_str).chain(tables);
+        settings.chain(self.empty_states()).collect()
+    }
+
+    /// The zeros that recurrent layers start from. An exporter stores them as it does weights.
+    fn empty_states(&self) -> impl Iterator<Item = &str> {
+        let layers = self.ops.iter().filter(|op| op.is_recurrent());
+        let states = layers.flat_map(|op| [op.input(5), op.input(6)]);
+        states.filter(|name| {
+            self.stored(name)
+                .is_some_and(|value| value.to_f32().iter().all(|&it| it == 0.0))
+        })
     }
 }
 

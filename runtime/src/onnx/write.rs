@@ -1,12 +1,13 @@
 //! From a [`Model`] to the bytes of a file.
 
+use super::branches::Branches;
 use super::placement::ANNOTATION_KEY;
 use super::proto::{
     AttributeProto, Dimension, GraphProto, ModelProto, NodeProto, Note, OperatorSetId, Shape,
     TensorProto, TensorType, TypeProto, ValueInfo, kind,
 };
 use super::read::MOST_BYTES;
-use super::{Initializer, Model, Op, Port, Purpose, tensors};
+use super::{BRANCHES, Initializer, MAIN_BRANCH, Model, Op, Port, Purpose, tensors};
 use crate::error::{Result, ensure};
 use crate::tensor::checked_len;
 use crate::{Attribute, Attributes};
@@ -27,8 +28,9 @@ impl Model {
             let value = Attributes::new().with("value", (*own.value).clone());
             write_op(&Op::new("Constant", &[], &[&own.name], value))
         });
+        let nodes = self.write_branch(MAIN_BRANCH, &mut Branches::of(self))?;
         let graph = GraphProto {
-            node: constants.chain(self.ops.iter().map(write_op)).collect(),
+            node: constants.chain(nodes).collect(),
             name: "main".to_owned(),
             initializer: weights.into_iter().map(write_weight).collect(),
             input: self.inputs.iter().map(write_port).collect(),
@@ -47,12 +49,54 @@ impl Model {
                 key: ANNOTATION_KEY.into(),
                 value: text.into(),
             })),
+            functions: Vec::new(),
         };
         ensure!(
             model.encoded_len() <= MOST_BYTES,
             "the model needs more than the 2 GiB that one ONNX file holds"
         );
         Ok(model.encode_to_vec())
+    }
+
+    fn write_branch(&self, branch: usize, branches: &mut Branches) -> Result<Vec<NodeProto>> {
+        let ops = branches.take(branch);
+        let write = |op: &Op| {
+            let mut node = write_op(op);
+            if op.op_type == "If" {
+                node.input.truncate(1);
+                let sides = (0..2).map(|side| self.write_side(op, side, branches));
+                node.attribute = sides.collect::<Result<_>>()?;
+            }
+            Ok(node)
+        };
+        ops.into_iter().map(write).collect()
+    }
+
+    fn write_side(&self, op: &Op, side: usize, branches: &mut Branches) -> Result<AttributeProto> {
+        let (branch, results) = op.side(side)?;
+        let mut graph = GraphProto {
+            node: self.write_branch(branch, branches)?,
+            name: format!("branch_{branch}"),
+            ..GraphProto::default()
+        };
+        for (index, result) in results.iter().enumerate() {
+            let mut name = result.clone();
+            // A branch must make each of its results itself.
+            if results[..index].contains(result)
+                || !graph.node.iter().any(|node| node.output.contains(result))
+            {
+                name = self.fresh_name(&format!("branch_{branch}.{index}"));
+                let copy = Op::new("Identity", &[result], &[&name], Attributes::new());
+                graph.node.push(write_op(&copy));
+            }
+            graph.output.push(ValueInfo { name, kind: None });
+        }
+        Ok(AttributeProto {
+            name: BRANCHES[side].into(),
+            kind: kind::GRAPH,
+            graph: Some(graph.into()),
+            ..AttributeProto::default()
+        })
     }
 
     /// The outputs with types and shapes. A size is symbolic if it differs between two trials.
@@ -152,6 +196,10 @@ fn write_attribute((name, value): (&String, &Attribute)) -> AttributeProto {
         Attribute::Text(text) => (proto.kind, proto.text) = (kind::TEXT, Some(text.clone().into())),
         Attribute::Ints(values) => (proto.kind, proto.ints) = (kind::INTS, values.clone()),
         Attribute::Floats(values) => (proto.kind, proto.floats) = (kind::FLOATS, values.clone()),
+        Attribute::Texts(texts) => {
+            proto.kind = kind::TEXTS;
+            proto.texts = texts.iter().map(|text| text.clone().into()).collect();
+        }
         Attribute::Tensor(value) => {
             (proto.kind, proto.tensor) = (kind::TENSOR, Some(tensors::encode("", value).into()));
         }
@@ -159,10 +207,13 @@ fn write_attribute((name, value): (&String, &Attribute)) -> AttributeProto {
     proto
 }
 
-const FLOAT_ATTRIBUTES: [&str; 6] = [
+const FLOAT_ATTRIBUTES: [&str; 9] = [
     "alpha",
     "beta",
+    "clip",
+    "cubic_coeff_a",
     "epsilon",
+    "extrapolation_value",
     "gamma",
     "momentum",
     "spatial_scale",

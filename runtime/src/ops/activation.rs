@@ -2,14 +2,15 @@
 
 use super::{Call, Lowered, Operator};
 use crate::kernels::activation::{
-    Ceil, Erf, Exp, Floor, HardSigmoid, HardSwish, LeakyRelu, Log, Reciprocal, Selu, Sigmoid,
-    Softplus, Softsign, Sqrt, Swish, Tanh, TanhGelu,
+    Ceil, Cos, Erf, Exp, Floor, HardSigmoid, HardSwish, LeakyRelu, Log, Mish, Reciprocal, Selu,
+    Sigmoid, Sin, Softplus, Softsign, Sqrt, Swish, Tanh, TanhGelu,
 };
 use crate::kernels::elementwise::{Function, Gelu, Relu};
 use crate::program::Program;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Ceil", 1..=1, &[], apply::<Ceil>),
+    Operator::new("Cos", 1..=1, &[], apply::<Cos>),
     Operator::new("Elu", 1..=1, &["alpha"], |program, call| {
         let alpha = call.float("alpha", 1.0)?;
         map(program, call, Selu { alpha, gamma: 1.0 })
@@ -33,6 +34,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         map(program, call, LeakyRelu { alpha })
     }),
     Operator::new("Log", 1..=1, &[], apply::<Log>),
+    Operator::new("Mish", 1..=1, &[], apply::<Mish>),
     Operator::new("Reciprocal", 1..=1, &[], apply::<Reciprocal>),
     Operator::new("Relu", 1..=1, &[], apply::<Relu>),
     Operator::new("Selu", 1..=1, &["alpha", "gamma"], |program, call| {
@@ -41,6 +43,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         map(program, call, Selu { alpha, gamma })
     }),
     Operator::new("Sigmoid", 1..=1, &[], apply::<Sigmoid>),
+    Operator::new("Sin", 1..=1, &[], apply::<Sin>),
     Operator::new("Softplus", 1..=1, &[], apply::<Softplus>),
     Operator::new("Softsign", 1..=1, &[], apply::<Softsign>),
     Operator::new("Sqrt", 1..=1, &[], apply::<Sqrt>),

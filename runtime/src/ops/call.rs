@@ -89,6 +89,14 @@ impl Call<'_> {
         }
     }
 
+    pub(super) fn constant_floats(&self, index: usize) -> Result<Option<Vec<f32>>> {
+        match self.constant(index)? {
+            Some(Words::Float(values)) => Ok(Some(values)),
+            Some(Words::Int(_)) => Err(invalid!("input {index} must hold floats")),
+            None => Ok(None),
+        }
+    }
+
     pub(super) fn constant_int(&self, index: usize) -> Result<Option<i64>> {
         let values = self.constant_ints(index)?;
         let is_single = values.as_ref().is_none_or(|values| values.len() == 1);

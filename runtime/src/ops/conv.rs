@@ -8,7 +8,7 @@ use crate::kernels::conv::{Convolution, Shapes};
 use crate::kernels::copy::Window;
 use crate::kernels::elementwise::Add;
 use crate::kernels::window::Slide;
-use crate::program::{BufferId, Program};
+use crate::program::{BufferId, Program, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[Operator::new(
     "Conv",
@@ -29,29 +29,17 @@ pub(super) const OPERATORS: &[Operator] = &[Operator::new(
 const LEAST_CHANNELS_WITHOUT_PADDING: usize = 16;
 
 fn conv(program: &mut Program, call: &Call) -> Lowered {
-    let (dtype, x, weight) = (call.float_type()?, call.input(0)?, call.input(1)?);
-    let (rank, groups) = (x.rank(), call.count("group", 1, 1)?);
-    ensure!(
-        rank >= 3 && weight.rank() == rank,
-        "the image and the weight need the same rank, at least 3"
-    );
+    let ([x, weight], groups) = (image_and_weight(call)?, call.count("group", 1, 1)?);
     let (channels, features, kernel) = (x.shape[1], weight.shape[0], &weight.shape[2..]);
     ensure!(
         weight.shape[1] * groups == channels && features.is_multiple_of(groups),
         "the weight does not fit {channels} channels in {groups} group(s)"
     );
-    let declared = call.attribute("kernel_shape").is_none()
-        || call.counts("kernel_shape", rank - 2, 1)? == kernel;
-    ensure!(
-        declared,
-        "attribute `kernel_shape` differs from the weight's {kernel:?}"
-    );
     let mut slides = slides(call, &x.shape[2..], kernel)?;
     let shape = output_shape(call, x.shape[0], &slides, features)?;
 
-    let mut image = program.arrange(x, &channels_last(rank));
-    let filter = program.arrange(weight, &(2..rank).chain([1, 0]).collect::<Vec<_>>());
-    let mut result = if groups > 1 && groups == channels {
+    let [mut image, filter] = arranged(program, x, weight);
+    let result = if groups > 1 && groups == channels {
         depthwise(program, call, &slides, [image, filter], &shape)?
     } else {
         if channels / groups < LEAST_CHANNELS_WITHOUT_PADDING {
@@ -69,6 +57,38 @@ fn conv(program: &mut Program, call: &Call) -> Lowered {
         };
         convolution.emit(program, image, filter)
     };
+    with_bias(program, call, result)
+}
+
+pub(super) fn image_and_weight<'a>(call: &'a Call) -> Result<[&'a Value; 2]> {
+    call.float_type()?;
+    let (x, weight) = (call.input(0)?, call.input(1)?);
+    ensure!(
+        x.rank() >= 3 && weight.rank() == x.rank(),
+        "the image and the weight need the same rank, at least 3"
+    );
+    let kernel = &weight.shape[2..];
+    let declared = call.attribute("kernel_shape").is_none()
+        || call.counts("kernel_shape", kernel.len(), 1)? == kernel;
+    ensure!(
+        declared,
+        "attribute `kernel_shape` differs from the weight's {kernel:?}"
+    );
+    Ok([x, weight])
+}
+
+/// The image and the weight, in the orders that the kernels read.
+pub(super) fn arranged(program: &mut Program, x: &Value, weight: &Value) -> [BufferId; 2] {
+    [
+        program.arrange(x, &channels_last(x.rank())),
+        program.arrange(weight, &Vec::from_iter((2..x.rank()).chain([1, 0]))),
+    ]
+}
+
+/// The op's output, from a result that has its channels last.
+pub(super) fn with_bias(program: &mut Program, call: &Call, mut result: BufferId) -> Lowered {
+    let (dtype, shape) = (call.float_type()?, program.shape(result));
+    let (rank, features) = (shape.len(), shape[shape.len() - 1]);
     if let Some(bias) = call.optional(2) {
         ensure!(
             bias.shape == [features],

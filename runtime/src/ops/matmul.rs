@@ -58,7 +58,7 @@ fn gemm(program: &mut Program, call: &Call) -> Lowered {
 }
 
 /// `a × b` by NumPy's rules.
-fn matmul(program: &mut Program, call: &Call, a: &Value, b: &Value) -> Result<Value> {
+pub(super) fn matmul(program: &mut Program, call: &Call, a: &Value, b: &Value) -> Result<Value> {
     ensure!(
         a.rank() > 0 && b.rank() > 0,
         "a scalar has no matrix product"

@@ -7,6 +7,7 @@ mod call;
 mod window;
 
 pub(crate) use call::Call;
+pub(crate) use einsum::Equation;
 pub(crate) use loss::probability_floor;
 
 use crate::error::{Result, ensure, invalid};
@@ -21,7 +22,9 @@ mod arithmetic;
 mod batch_norm;
 mod cast;
 mod conv;
+mod conv_transpose;
 mod dropout;
+mod einsum;
 mod gather;
 mod generate;
 mod layer_norm;
@@ -31,7 +34,9 @@ mod loss;
 mod matmul;
 mod max_pool;
 mod pad;
+mod recurrent;
 mod reduce;
+mod resize;
 mod roi_align;
 mod scan;
 mod shape;
@@ -45,7 +50,9 @@ const FAMILIES: &[&[Operator]] = &[
     batch_norm::OPERATORS,
     cast::OPERATORS,
     conv::OPERATORS,
+    conv_transpose::OPERATORS,
     dropout::OPERATORS,
+    einsum::OPERATORS,
     gather::OPERATORS,
     generate::OPERATORS,
     layer_norm::OPERATORS,
@@ -55,7 +62,9 @@ const FAMILIES: &[&[Operator]] = &[
     matmul::OPERATORS,
     max_pool::OPERATORS,
     pad::OPERATORS,
+    recurrent::OPERATORS,
     reduce::OPERATORS,
+    resize::OPERATORS,
     roi_align::OPERATORS,
     scan::OPERATORS,
     shape::OPERATORS,

@@ -2,9 +2,10 @@
 
 use super::arithmetic::wrapped;
 use super::call::resolve_axis;
+use super::gather::gather_elements;
 use super::{Call, Lowered, Operator};
 use crate::error::ensure;
-use crate::kernels::scan::{Lines, RunningSum, Search};
+use crate::kernels::scan::{Lines, Rank, RunningSum, Search};
 use crate::program::Program;
 use crate::tensor::{DType, Lane};
 use std::cmp::Ordering;
@@ -19,6 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         search(program, call, Ordering::Less)
     }),
     Operator::new("CumSum", 2..=2, &["exclusive", "reverse"], running_sum),
+    Operator::new("TopK", 2..=2, &["axis", "largest", "sorted"], top),
 ];
 
 fn running_sum(program: &mut Program, call: &Call) -> Lowered {
@@ -48,4 +50,26 @@ fn search(program: &mut Program, call: &Call, better: Ordering) -> Lowered {
     let dense = program.dense(x);
     let places = program.emit(kernel, &[dense], Lane::Int, &shape);
     Ok(vec![program.value(places, DType::I64)])
+}
+
+/// The result is always sorted, which ONNX also allows where `sorted` is 0.
+fn top(program: &mut Program, call: &Call) -> Lowered {
+    let (x, count) = (call.input(0)?, call.constant_int(1)?.unwrap_or(0));
+    let axis = resolve_axis(call.int("axis", -1)?, x.rank())?;
+    let (mut shape, size) = (x.shape.clone(), x.shape[axis]);
+    ensure!(
+        (0..=size as i64).contains(&count),
+        "it cannot take {count} of the {size} values of axis {axis}"
+    );
+    shape[axis] = count as usize;
+    let kernel = Rank {
+        lines: Lines::new(&x.shape, axis, x.dtype.lane()),
+        count: count as usize,
+        largest: call.flag("largest", true)?,
+    };
+    let dense = program.dense(x);
+    let outputs = [&shape[..], &[size]].map(|shape| program.add_buffer(Lane::Int, shape));
+    program.push(kernel, &[dense], &outputs);
+    let places = program.value(outputs[0], DType::I64);
+    Ok(vec![gather_elements(program, x, axis, &places)?, places])
 }

@@ -1,12 +1,19 @@
-//! Ops that only relabel elements.
+//! Ops that only relabel or reorder elements.
 
 use super::call::{resolve_axes, resolve_axis};
+use super::window::channels_last;
 use super::{Call, Lowered, Operator};
 use crate::error::{ensure, invalid};
 use crate::program::Program;
 use crate::tensor::checked_len;
 
 pub(super) const OPERATORS: &[Operator] = &[
+    Operator::new(
+        "DepthToSpace",
+        1..=1,
+        &["blocksize", "mode"],
+        depth_to_space,
+    ),
     Operator::new("Flatten", 1..=1, &["axis"], flatten),
     Operator::new("Identity", 1..=1, &[], |_, call| {
         Ok(vec![call.input(0)?.clone()])
@@ -16,6 +23,30 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Transpose", 1..=1, &["perm"], transpose),
     Operator::new("Unsqueeze", 1..=2, &["axes"], unsqueeze),
 ];
+
+fn depth_to_space(program: &mut Program, call: &Call) -> Lowered {
+    let (x, block) = (call.input(0)?, call.count("blocksize", 0, 1)?);
+    let [batch, depth, height, width] = x.shape[..] else {
+        return Err(invalid!(
+            "it needs an image of [batch, channels, height, width]"
+        ));
+    };
+    ensure!(
+        depth > 0 && depth.is_multiple_of(block * block),
+        "its {depth} channels do not fill blocks of {block} by {block}"
+    );
+    let channels = depth / (block * block);
+    // From one image that has its channels last to another, as convolutions want them.
+    let (within_pixel, order) = match call.choice("mode", &["DCR", "CRD"])? {
+        "DCR" => ([block, block, channels], [0, 1, 3, 2, 4, 5]),
+        _ => ([channels, block, block], [0, 1, 4, 2, 5, 3]),
+    };
+    let pixels = program.arrange(x, &channels_last(4));
+    let blocks = program.reshape(pixels, &[[batch, height, width], within_pixel].concat());
+    let spread = program.permute(blocks, &order);
+    let image = program.reshape(spread, &[batch, height * block, width * block, channels]);
+    Ok(vec![program.value_in(image, x.dtype, &channels_last(4))])
+}
 
 fn flatten(program: &mut Program, call: &Call) -> Lowered {
     let (x, axis) = (call.input(0)?, call.int("axis", 1)?);

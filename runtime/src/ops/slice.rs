@@ -16,6 +16,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Tile", 2..=2, &[], tile),
 ];
 
+/// A part that is copied by itself uses all threads, but its gradient passes over the whole input.
+const MOST_SEPARATE_PARTS: usize = 4;
+
 fn concat(program: &mut Program, call: &Call) -> Lowered {
     let (dtype, first) = (call.shared_type()?, call.input(0)?);
     let axis = call.optional_int("axis")?;
@@ -116,6 +119,11 @@ fn split(program: &mut Program, call: &Call) -> Lowered {
             && sizes.iter().sum::<i64>() == size as i64,
         "the sizes {sizes:?} do not divide {size} among {count} outputs"
     );
+    if count > MOST_SEPARATE_PARTS && sizes.iter().all(|&len| len == sizes[0]) {
+        let parts = program.cut(x.buffer, x.buffer_axis(axis), count);
+        let value = |&part| program.value_in(part, x.dtype, &x.order);
+        return Ok(parts.iter().map(value).collect());
+    }
     let mut end = 0;
     let parts = sizes.iter().map(|&len| {
         let start = end;

@@ -4,7 +4,7 @@ use crate::support::{assert_close, check_gradients, differentiate, random, space
 use poprun_runtime::ndarray::{arr1, arr2};
 use poprun_runtime::*;
 
-fn check_op(op: &str, shapes: &[&[usize]], attributes: Attributes) {
+pub fn check_op(op: &str, shapes: &[&[usize]], attributes: Attributes) {
     eprintln!("{op} {shapes:?} {attributes:?}");
     let values: Vec<_> = shapes
         .iter()
@@ -18,7 +18,10 @@ fn check_op(op: &str, shapes: &[&[usize]], attributes: Attributes) {
 fn functions_of_one_tensor() {
     for op in [
         "Abs",
+        "Cos",
         "Exp",
+        "Mish",
+        "Sin",
         "Neg",
         "Relu",
         "Sigmoid",

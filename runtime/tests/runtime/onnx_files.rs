@@ -129,13 +129,10 @@ fn a_model_and_its_data_may_both_be_links_into_a_cache() -> Result<()> {
 
 #[test]
 fn every_unsupported_op_is_listed_once() {
-    let ops = ["LSTM", "Relu", "Einsum", "LSTM"].map(|op_type| node(op_type, &["x"], "y"));
+    let ops = ["Loop", "Relu", "Det", "Loop"].map(|op_type| node(op_type, &["x"], "y"));
     let foreign = bytes(1, [bytes(4, "Gelu"), bytes(7, "com.microsoft")].concat());
     let outcome = Model::from_bytes(&file(17, &[ops.concat(), foreign]));
-    assert_refused(
-        outcome,
-        &["not supported: Einsum, LSTM, com.microsoft.Gelu"],
-    );
+    assert_refused(outcome, &["not supported: Det, Loop, com.microsoft.Gelu"]);
 }
 
 #[test]

@@ -63,11 +63,11 @@ fn a_sample_has_the_same_bits_in_any_batch() -> Result<()> {
 fn a_fixed_batch_whose_samples_would_mix_is_refused() {
     let ops = [("Softmax", none().with("axis", 0)), ("ReduceSum", none())];
     for (op_type, attributes) in ops {
-        let model = single_op(op_type, &[Some(1), Some(3)], attributes);
-        assert!(model.graph(&[vec![1, 3]]).is_ok());
+        let model = single_op(op_type, &[Some(2), Some(3)], attributes);
+        assert!(model.graph(&[vec![2, 3]]).is_ok());
         assert_refused(
-            model.graph(&[vec![2, 3]]),
-            &["batches of 1", "symbolic", op_type],
+            model.graph(&[vec![4, 3]]),
+            &["batches of 2", "symbolic", op_type],
         );
     }
 }

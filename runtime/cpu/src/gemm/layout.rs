@@ -57,7 +57,7 @@ impl Deref for Offsets {
 }
 
 /// A batch of matrices: element `(batch, row, column)` lies at the sum of the three offsets.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Matrices {
     pub batches: Offsets,
     pub rows: Offsets,

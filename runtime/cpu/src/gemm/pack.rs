@@ -124,6 +124,7 @@ pub fn are_finite(values: &[f32]) -> bool {
 /// Packs a whole operand in a step of its own, for weights that several products will read.
 ///
 /// Each panel ends with one extra line, which is NaN if any of its elements is not finite.
+#[derive(Clone, PartialEq)]
 pub struct Pack {
     operand: Matrices,
     width: usize,

@@ -17,6 +17,10 @@ function! { Sqrt, |x| x.sqrt(), Output |gradient, y| gradient / (2.0 * y) }
 function! { Square, |x| x * x, Input |gradient, x| gradient * 2.0 * x }
 function! { Tanh, |x| math::tanh(x), Output |gradient, y| gradient * (1.0 - y * y) }
 
+// `libm` is plain Rust, so it gives the same bits everywhere, and it is exact for huge angles too.
+function! { Cos, |x| libm::cosf(x), Input |gradient, x| -gradient * libm::sinf(x) }
+function! { Sin, |x| libm::sinf(x), Input |gradient, x| gradient * libm::cosf(x) }
+
 function! {
     Clamp { low, high },
     |x| math::min(math::max(x, low), high),
@@ -44,6 +48,14 @@ function! {
     LeakyRelu { alpha },
     |x| if x > 0.0 { x } else { alpha * x },
     Input |gradient, x| if x > 0.0 { gradient } else { alpha * gradient }
+}
+function! {
+    Mish,
+    |x| x * math::tanh(math::softplus(x)),
+    Input |gradient, x| {
+        let gate = math::tanh(math::softplus(x));
+        gradient * (gate + x * (1.0 - gate * gate) * math::sigmoid(x))
+    }
 }
 function! {
     Selu { alpha, gamma },

@@ -116,6 +116,24 @@ impl Convolution {
         program.emit(product, &[image, filter], Lane::Float, &shape)
     }
 
+    /// The transposed convolution, which makes an image out of `x` of the result's shape. It is the
+    /// image's gradient, and its own gradients are the other two products.
+    pub fn emit_transposed(self, program: &mut Program, x: BufferId, filter: BufferId) -> BufferId {
+        let shape = self.shapes.image.clone();
+        let product = self.image_gradient().with_gradients(move |program, flow| {
+            let (x, filter, gradient) = (flow.inputs[0], flow.inputs[1], flow.gradient());
+            let products = [
+                (self.forward(), filter, &self.shapes.result),
+                (self.filter_gradient(), x, &self.shapes.filter),
+            ];
+            let emitted = products.map(|(product, other, shape)| {
+                Some(program.emit(product, &[gradient, other], Lane::Float, shape))
+            });
+            Ok(emitted.to_vec())
+        });
+        program.emit(product, &[x, filter], Lane::Float, &shape)
+    }
+
     fn product(
         &self,
         classes: impl Fn(&Slide) -> Vec<Class>,

@@ -36,7 +36,45 @@ impl Kernel for Join {
     }
 }
 
+/// The reverse of a [`Join`] of equal parts.
+struct Cut {
+    axis: usize,
+    parts: usize,
+    /// The bytes of each part for one index of the axes before `axis`.
+    width: usize,
+}
+
+impl Kernel for Cut {
+    fn run(&self, _: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        for part in 0..self.parts {
+            let rows = inputs.get::<u8>(0).chunks(self.parts * self.width);
+            for (target, row) in outputs.take::<u8>().chunks_mut(self.width).zip(rows) {
+                target.copy_from_slice(&row[part * self.width..][..self.width]);
+            }
+        }
+        Ok(())
+    }
+
+    fn gradients(&self, program: &mut Program, flow: &Backward) -> Gradients {
+        let (zero, shape) = (program.scalar(0.0), program.shape(flow.outputs[0]));
+        let zeros = program.expand(zero, &shape);
+        let parts = Vec::from_iter(flow.gradients.iter().map(|part| part.unwrap_or(zeros)));
+        Ok(vec![Some(program.join(&parts, self.axis))])
+    }
+}
+
 impl Program {
+    /// `source` in equal `parts` along `axis`. Its gradient takes one pass, where that of as many
+    /// calls of [`narrow`](Self::narrow) would take one for each.
+    pub fn cut(&mut self, source: BufferId, axis: usize, parts: usize) -> Vec<BufferId> {
+        let (mut shape, lane) = (self.shape(source), self.lane(source));
+        shape[axis] /= parts;
+        let width = shape[axis..].iter().product::<usize>() * lane.bytes();
+        let outputs = Vec::from_iter((0..parts).map(|_| self.add_buffer(lane, &shape)));
+        self.push(Cut { axis, parts, width }, &[source], &outputs);
+        outputs
+    }
+
     /// `parts` one after the other along `axis`. They agree in their lane and their other axes.
     pub fn join(&mut self, parts: &[BufferId], axis: usize) -> BufferId {
         if let [only] = parts {

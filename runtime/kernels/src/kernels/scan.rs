@@ -109,3 +109,52 @@ impl Kernel for Search {
         Ok(())
     }
 }
+
+/// Writes the places of the `count` best values of each line, from the best on. Of equal values the
+/// first is better, and a NaN is above every number. The second output is room for one line.
+pub struct Rank {
+    pub lines: Lines,
+    pub count: usize,
+    pub largest: bool,
+}
+
+impl Rank {
+    fn find<T: Word + PartialOrd>(&self, x: &[T], places: &mut [i64], room: &mut [i64]) {
+        let ranked = Lines {
+            len: self.count,
+            ..self.lines
+        };
+        for line in 0..places.len() / self.count {
+            let order = |a: &i64, b: &i64| {
+                let [left, right] = [a, b].map(|&place| x[self.lines.at(line, place as usize)]);
+                let is_nan = |value: T| value.partial_cmp(&value).is_none();
+                let rising = left.partial_cmp(&right);
+                let rising = rising.unwrap_or_else(|| is_nan(left).cmp(&is_nan(right)));
+                (if self.largest {
+                    rising.reverse()
+                } else {
+                    rising
+                })
+                .then(a.cmp(b))
+            };
+            room.iter_mut().zip(0..).for_each(|(place, at)| *place = at);
+            room.select_nth_unstable_by(self.count - 1, order);
+            room[..self.count].sort_unstable_by(order);
+            for (rank, &place) in room[..self.count].iter().enumerate() {
+                places[ranked.at(line, rank)] = place;
+            }
+        }
+    }
+}
+
+impl Kernel for Rank {
+    fn run(&self, _: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        let (places, room) = (outputs.take(), outputs.take());
+        match self.lines.lane {
+            _ if self.count == 0 => {}
+            Lane::Float => self.find::<f32>(inputs.get(0), places, room),
+            Lane::Int => self.find::<i64>(inputs.get(0), places, room),
+        }
+        Ok(())
+    }
+}

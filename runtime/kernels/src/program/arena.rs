@@ -33,6 +33,11 @@ impl Arena {
     }
 
     pub(super) fn release(&mut self, offset: usize) {
-        self.taken.retain(|range| range.start != offset);
+        if let Ok(index) = self
+            .taken
+            .binary_search_by_key(&offset, |range| range.start)
+        {
+            self.taken.remove(index);
+        }
     }
 }

@@ -164,7 +164,7 @@ impl Initializer {
 }
 
 /// Whether all elements are equal, as in a fresh bias or scale. Exporters merge those by chance.
-fn is_uniform(value: &Tensor) -> bool {
+pub(super) fn is_uniform(value: &Tensor) -> bool {
     let values = value.to_f32();
     values.iter().all(|it| Some(it) == values.first())
 }

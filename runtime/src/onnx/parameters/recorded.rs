@@ -51,6 +51,8 @@ impl Model {
                 merged.push(matches!(meaning, Meaning::Merged(_)));
                 bindings.push(records.binding(read, meaning, call.as_ref()));
             }
+            // A recurrent layer's parameters are all trained, within the weights that hold them.
+            let call = call.filter(|call| !matches!(call.function, "gru" | "lstm"));
             let held = call.iter().flat_map(|call| records.held_in(call));
             mentioned.extend(
                 held.filter(|it| it.is_parameter)
@@ -177,15 +179,18 @@ impl<'a> Records<'a> {
         let is_batch_norm = call.function.contains("batch_norm");
         // The places of the weight and the bias, and then of the running mean and variance.
         let places: &[usize] = match call.function {
-            _ if is_batch_norm && matches!(&*op.op_type, "Conv" | "Gemm") => {
+            _ if is_batch_norm && matches!(&*op.op_type, "Conv" | "ConvTranspose" | "Gemm") => {
                 return Some(Meaning::WithNorm);
             }
+            // Each of its weights is put together from several parameters, and a state from none.
+            _ if op.is_recurrent() => return Some(Meaning::Own),
             _ if is_batch_norm && op.op_type == "BatchNormalization" => &[1, 2, 3, 4],
             "group_norm" if op.op_type == "InstanceNormalization" => {
                 return Some(Meaning::Constant);
             }
             "conv1d" | "conv2d" | "conv3d" | "convolution" | "instance_norm" | "linear"
-            | "prelu" => &[1, 2],
+            | "conv_transpose1d" | "conv_transpose2d" | "conv_transpose3d" | "prelu" => &[1, 2],
+            "rms_norm" => &[2],
             "group_norm" | "layer_norm" | "native_layer_norm" => &[2, 3],
             "addmm" => &[2, 0],
             _ => return None,
