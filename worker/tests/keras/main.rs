@@ -49,8 +49,12 @@ fn check_file(network: &str, name: &str, outputs: usize) {
     let mut session =
         InferenceSession::new(&graph, flow, SessionOptions::default(), Local::new(1)).unwrap();
     for (index, input) in graph.inputs().enumerate() {
-        let room = session.input_mut::<f32>(input.id()).unwrap();
-        data.copy_inputs(index, 0..SAMPLES, room).unwrap();
+        let (id, rows) = (input.id(), 0..SAMPLES);
+        let copied = match input.dtype().is_float() {
+            true => data.copy_inputs::<f32>(index, rows, session.input_mut(id).unwrap()),
+            false => data.copy_inputs::<i64>(index, rows, session.input_mut(id).unwrap()),
+        };
+        copied.unwrap();
     }
     session.run().unwrap();
     for (index, &output) in graph.outputs().iter().enumerate() {
@@ -85,6 +89,23 @@ fn one_network_loads_alike_with_and_without_an_input_layer() {
 #[test]
 fn image_layers_match_keras() {
     check("images", "", 1);
+}
+
+#[test]
+fn layers_that_enlarge_and_arithmetic_match_keras() {
+    check("decoder", "", 1);
+}
+
+#[test]
+fn recurrent_layers_match_keras() {
+    check("sequences", "", 3);
+}
+
+#[test]
+fn the_layers_and_functions_that_keras_3_added_match_it() {
+    for name in ["newer_3.h5", "newer_3.keras"] {
+        check_file("newer", name, 1);
+    }
 }
 
 #[test]

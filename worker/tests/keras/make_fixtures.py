@@ -77,6 +77,38 @@ def binary(k: Any) -> Any:
     return k.Sequential([k.Input((3,)), scale, k.layers.Dense(1, activation="sigmoid")])
 
 
+def decoder(k: Any) -> Any:
+    layers = k.layers
+    image = k.Input((3, 4, 2))
+    x = layers.Conv2DTranspose(4, (3, 1), strides=2, padding="same", activation="tanh")(image)
+    x = layers.UpSampling2D((1, 2))(layers.GroupNormalization(2)(x))
+    x = layers.Conv2DTranspose(2, (2, 3), strides=(3, 1))(layers.Resizing(5, 7)(x))
+    x = layers.Resizing(4, 6, "nearest")(layers.UpSampling2D(interpolation="bilinear")(x))
+    x = layers.GroupNormalization(-1, center=False)(x)
+    y = -(((2.0 - x * 3 + abs(x)) / 4.5) ** 2)
+    return k.Model(image, 1 / (1 - y) * np.array([1, 2], np.float32) - y / (x * x + 1))
+
+
+def sequences(k: Any) -> Any:
+    layers = k.layers
+    tokens = k.Input((4,), dtype="int32")
+    x = layers.UpSampling1D()(layers.Embedding(7, 3)(tokens))
+    x = layers.Conv1DTranspose(3, 2, padding="same")(x)
+    x = layers.Bidirectional(layers.LSTM(2, return_sequences=True, dropout=0.2))(x)
+    x = layers.GRU(3, "relu", return_sequences=True, go_backwards=True, reset_after=False)(x)
+    x = layers.EinsumDense("abc,cde->abde", (None, 2, 2), "tanh", bias_axes="d")(x)
+    x = layers.Reshape((-1, 4))(x)
+    last = layers.Bidirectional(layers.GRU(2), merge_mode="ave")(x)
+    return k.Model(tokens, [x, last, layers.LSTM(2, use_bias=False)(x)])
+
+
+def only_in_keras_3(k: Any) -> Any:
+    rows = k.Input((3, 4))
+    x = k.ops.sin(k.layers.RMSNormalization()(rows)) + k.ops.cos(k.ops.square(rows))
+    x = k.ops.maximum(k.ops.log(k.ops.sqrt(k.ops.exp(k.ops.tanh(x)))), 0.3)
+    return k.Model(rows, k.layers.LSTM(2, recurrent_activation="hard_sigmoid")(x))
+
+
 def unsupported(k: Any) -> Any:
     last = k.layers.Dense(2, activation="hard_shrink")
     return k.Sequential([k.Input((3, 2)), k.layers.SimpleRNN(2), k.layers.RepeatVector(2), last])
@@ -97,14 +129,18 @@ def weights_of(layer: Any) -> list[Any]:
     return [] if type(layer).__name__ == "Normalization" else list(layer.weights)
 
 
-def save(name: str, build: Build, suffix: str = "") -> None:
+def save(name: str, build: Build, suffix: str = "", versions: int = 2) -> None:
     expected = None
-    for version, k in [(3, keras), (2, tf_keras)]:
+    for version, k in [(3, keras), (2, tf_keras)][:versions]:
         k.backend.clear_session()
         model = build(k)
         randomise(model)
         generator = np.random.default_rng(1)
         inputs = [generator.random((5, *x.shape[1:]), np.float32) for x in model.inputs]
+        inputs = [
+            (7 * x).astype(np.int32) if port.dtype == "int32" else x
+            for x, port in zip(inputs, model.inputs, strict=True)
+        ]
         outputs = model(inputs if len(inputs) > 1 else inputs[0], training=False)
         outputs = [np.asarray(y) for y in (outputs if isinstance(outputs, list) else [outputs])]
         if expected is None:
@@ -123,8 +159,9 @@ def save(name: str, build: Build, suffix: str = "") -> None:
 if __name__ == "__main__":
     for start in ["input", "shape", "built"]:
         save("classifier", classifier(start), f"_{start}")
-    for network in [images, nested, binary]:
+    for network in [images, nested, binary, decoder, sequences]:
         save(network.__name__, network)
+    save("newer", only_in_keras_3, versions=1)
     small = [tf_keras.layers.MaxPooling2D(8), tf_keras.layers.Flatten()]
     cifar = tf_keras.Sequential([tf_keras.Input((32, 32, 3)), *small, tf_keras.layers.Dense(10)])
     randomise(cifar)

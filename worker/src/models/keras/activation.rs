@@ -15,6 +15,7 @@ pub enum Activation {
     CappedRelu(f32),
     Swish,
     Mish,
+    Square,
     AlongAxis(&'static str, i64),
 }
 
@@ -120,6 +121,7 @@ impl Activation {
                 let bounds = [0.0, cap].map(|bound| nodes.scalar(bound));
                 nodes.map("Clip", x, &bounds, vec![])
             }
+            Self::Square => gated(nodes, x),
             Self::Swish => {
                 let gate = nodes.map("Sigmoid", x, &[], vec![]);
                 gated(nodes, gate)

@@ -14,6 +14,15 @@ impl Call<'_> {
         attributes.push(("dilations", integers(&window.dilations).into()));
         let (kernel, groups) = match kernels {
             Kernels::Ordinary { groups } => (self.kernel("kernel", axes)?, groups.into()),
+            Kernels::Transposed => {
+                let inputs = Vec::from_iter([self.kernel("kernel", axes)?].into_iter().chain(bias));
+                return Ok(self.nodes.map(
+                    "ConvTranspose",
+                    x,
+                    &inputs,
+                    transposed_attributes(window),
+                ));
+            }
             Kernels::Depthwise => self.depthwise_kernel("kernel", axes)?,
             Kernels::Separable => {
                 let (kernel, groups) = self.depthwise_kernel("depthwise_kernel", axes)?;
@@ -94,4 +103,28 @@ pub fn window_attributes(window: &Window) -> Attributes {
     .into_iter()
     .chain(padding)
     .collect()
+}
+
+/// Each input position makes at least a stride of outputs, even where the window is shorter.
+fn transposed_attributes(window: &Window) -> Attributes {
+    let (strides, dilations) = (integers(&window.strides), integers(&window.dilations));
+    let spans = window
+        .size
+        .iter()
+        .zip(&dilations)
+        .map(|(&size, dilation)| i64::from(size - 1) * dilation + 1);
+    let overlaps = Vec::from_iter(spans.zip(&strides).map(|(span, stride)| span - stride));
+    let is_same = i64::from(window.padding == Padding::Same);
+    let side = |extra| {
+        overlaps
+            .iter()
+            .map(move |overlap| (overlap.max(&0) * is_same + extra) / 2)
+    };
+    let gaps = overlaps.iter().map(|overlap| -overlap.min(&0));
+    vec![
+        ("dilations", dilations.into()),
+        ("output_padding", Vec::from_iter(gaps).into()),
+        ("pads", Vec::from_iter(side(0).chain(side(1))).into()),
+        ("strides", strides.into()),
+    ]
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use ndarray::{ArrayD, ArrayViewD};
+use poprun_runtime::DType;
 
 use super::convolution::window_attributes;
 use super::layer::Kind;
@@ -71,6 +72,18 @@ impl<'a> Call<'a> {
             }
             Kind::BatchNorm { norm, momentum } => self.batch_norm(x, norm, *momentum),
             Kind::LayerNorm(norm) => self.layer_norm(x, norm),
+            Kind::GroupNorm { norm, groups } => self.group_norm(x, norm, *groups),
+            Kind::RmsNorm(norm) => self.rms_norm(x, norm),
+            Kind::Recurrent(layer) => self.recurrent(x, layer),
+            Kind::Resize(resize) => self.resize(x, resize),
+            Kind::Embedding => self.embedding(x),
+            Kind::EinsumDense {
+                equation,
+                activation,
+                ..
+            } => self
+                .einsum_dense(x, equation)
+                .and_then(|y| activation.apply(self.nodes, y)),
             Kind::Rescale { scale, offset } => {
                 let scaled = self.with_constant("Mul", x, scale, -1)?;
                 if offset.iter().all(|&offset| offset == 0.0) {
@@ -165,6 +178,36 @@ impl<'a> Call<'a> {
         })
     }
 
+    fn embedding(&mut self, x: Flow) -> Result<Flow> {
+        let (x, table) = (self.nodes.arrange(x, false), self.weight("embeddings", 2)?);
+        let table = Flow::plain(self.nodes.variable("embeddings", table), x.rank + 1);
+        let tokens = self
+            .nodes
+            .map("Cast", x, &[], vec![("to", DType::I64.onnx_code().into())]);
+        Ok(self.nodes.map("Gather", table, &[tokens.id], vec![]))
+    }
+
+    fn einsum_dense(&mut self, x: Flow, equation: &str) -> Result<Flow> {
+        let terms = equation.split([',', '>']);
+        let ranks = Vec::from_iter(terms.map(|term| term.matches(char::is_alphabetic).count()));
+        let (&[input, kernel, output], x) = (&ranks[..], self.nodes.arrange(x, false)) else {
+            bail!("its equation is {}", crate::data::excerpt(equation));
+        };
+        let rank = (x.rank + output).saturating_sub(input);
+        ensure!(rank > 0, "its input has too few axes for its equation");
+        let kernel = self.weight("kernel", kernel)?;
+        let kernel = self.nodes.variable("kernel", kernel);
+        let product = self
+            .nodes
+            .map("Einsum", x, &[kernel], vec![("equation", equation.into())]);
+        let mut result = Flow::plain(product.id, rank);
+        if let Some(bias) = self.weights.get("bias") {
+            let bias = self.nodes.variable("bias", bias.view());
+            result = self.nodes.map("Add", result, &[bias], vec![]);
+        }
+        Ok(result)
+    }
+
     /// Arithmetic with one number, or with one for each place along `axis`.
     pub fn with_constant(
         &mut self,
@@ -231,7 +274,7 @@ impl<'a> Call<'a> {
         Ok(inputs.iter().map(|&x| align(x)).collect())
     }
 
-    fn merge(&mut self, op: &'static str, average: bool, inputs: &[Flow]) -> Result<Flow> {
+    pub fn merge(&mut self, op: &'static str, average: bool, inputs: &[Flow]) -> Result<Flow> {
         let inputs = self.alike(inputs)?;
         let merged = inputs[1..].iter().fold(inputs[0], |total, x| {
             self.nodes.map(op, total, &[x.id], vec![])

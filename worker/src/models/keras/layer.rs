@@ -3,7 +3,10 @@
 use anyhow::{Result, bail, ensure};
 
 use super::activation::Activation;
+use super::arithmetic;
 use super::config::{Config, Format};
+use super::recurrent::Recurrent;
+use super::resize::Resize;
 
 pub enum Kind {
     Input,
@@ -18,6 +21,14 @@ pub enum Kind {
         bias: bool,
         activation: Activation,
     },
+    EinsumDense {
+        equation: String,
+        bias: bool,
+        activation: Activation,
+    },
+    Embedding,
+    Recurrent(Recurrent),
+    Resize(Resize),
     Convolution {
         kernels: Kernels,
         window: Window,
@@ -37,6 +48,11 @@ pub enum Kind {
         momentum: f32,
     },
     LayerNorm(Norm),
+    GroupNorm {
+        norm: Norm,
+        groups: i64,
+    },
+    RmsNorm(Norm),
     /// `x * scale + offset` along the last axis.
     Rescale {
         scale: Vec<f32>,
@@ -67,6 +83,7 @@ pub enum Kernels {
     Ordinary { groups: u32 },
     Depthwise,
     Separable,
+    Transposed,
 }
 
 #[derive(Clone, Copy, PartialEq, serde::Deserialize)]
@@ -240,6 +257,10 @@ impl Kind {
     }
 
     fn read(class: &str, config: &Config) -> Result<Option<Self>> {
+        let (class, is_transposed) = class
+            .strip_suffix("Transpose")
+            .filter(|stem| stem.starts_with("Conv"))
+            .map_or((class, false), |stem| (stem, true));
         let (family, axes) = match (class.strip_suffix("1D"), class.strip_suffix("2D")) {
             (Some(family), _) => (family, 1),
             (_, Some(family)) => (family, 2),
@@ -285,6 +306,30 @@ impl Kind {
                 bias: config.or("use_bias", true)?,
                 activation: config.kernel_activation()?,
             },
+            ("EinsumDense", 0) => {
+                config.ignore(&["output_shape"]);
+                Self::EinsumDense {
+                    equation: config.get("equation")?,
+                    bias: !config.value("bias_axes").is_null(),
+                    activation: config.kernel_activation()?,
+                }
+            }
+            ("Embedding", 0) => {
+                config.only("mask_zero", false)?;
+                config.ignore(&["input_dim", "input_length", "output_dim"]);
+                Self::Embedding
+            }
+            ("Bidirectional" | "GRU" | "LSTM", 0) => {
+                Self::Recurrent(Recurrent::read(class, config)?)
+            }
+            ("UpSampling", 1..) => Self::Resize(Resize::by_factors(config, axes)?),
+            ("Resizing", 0) => Self::Resize(Resize::to_size(config)?),
+            ("GroupNormalization", 0) => Self::GroupNorm {
+                norm: config.norm()?,
+                groups: config.get("groups")?,
+            },
+            ("RMSNormalization", 0) => Self::RmsNorm(config.norm()?),
+            ("Conv", 1..) if is_transposed => config.convolution(Kernels::Transposed, axes)?,
             ("Conv", 1..) => config.convolution(
                 Kernels::Ordinary {
                     groups: config.or("groups", 1)?,
@@ -332,7 +377,10 @@ impl Kind {
             ("Concatenate", 0) => Self::Concatenate {
                 axis: config.or("axis", -1)?,
             },
-            _ => return Ok(Activation::of_layer(class, config)?.map(Self::Activation)),
+            _ => match Activation::of_layer(class, config)? {
+                Some(activation) => Self::Activation(activation),
+                None => return arithmetic::operation(class, config),
+            },
         }))
     }
 
@@ -354,13 +402,23 @@ impl Kind {
                 ],
                 &[],
             ),
-            Self::Dense { bias: used, .. } | Self::Convolution { bias: used, .. } => {
-                (vec![Some("kernel"), bias(*used)], &[])
-            }
+            Self::Dense { bias: used, .. }
+            | Self::EinsumDense { bias: used, .. }
+            | Self::Convolution { bias: used, .. } => (vec![Some("kernel"), bias(*used)], &[]),
             Self::BatchNorm { norm, .. } => {
                 (affine(norm).into(), &["moving_mean", "moving_variance"])
             }
-            Self::LayerNorm(norm) => (affine(norm).into(), &[]),
+            Self::LayerNorm(norm) | Self::GroupNorm { norm, .. } => (affine(norm).into(), &[]),
+            Self::RmsNorm(_) => (vec![Some("scale")], &[]),
+            Self::Embedding => (vec![Some("embeddings")], &[]),
+            Self::Recurrent(layer) => (
+                layer
+                    .weights()
+                    .iter()
+                    .map(|(name, _)| Some(*name))
+                    .collect(),
+                &[],
+            ),
             Self::Normalize { given: None, .. } => (vec![], &["mean", "variance", "count"]),
             _ => (vec![], &[]),
         };

@@ -1,6 +1,7 @@
 //! Keras models, from `.h5` and `.keras` files of Keras 2 and 3, translated to ONNX.
 
 mod activation;
+mod arithmetic;
 mod config;
 mod convolution;
 mod emit;
@@ -8,6 +9,8 @@ mod layer;
 mod network;
 mod nodes;
 mod normalization;
+mod recurrent;
+mod resize;
 mod sharing;
 mod translate;
 mod weights;

@@ -28,6 +28,15 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// A tensor whose axes are in Keras's order.
+    pub fn plain(id: Id, rank: usize) -> Self {
+        Self {
+            id,
+            rank,
+            channels_first: false,
+        }
+    }
+
     /// A Keras axis, counted from the front.
     pub fn axis(self, axis: i64) -> Result<usize> {
         let from_front = if axis < 0 {
@@ -63,6 +72,7 @@ pub struct Nodes {
     model: Model,
     /// These join the model at the end, when the outputs have their names.
     nodes: Vec<Node>,
+    inputs: Vec<(Id, Vec<Option<usize>>)>,
     outputs: Vec<Id>,
     names: Vec<String>,
     taken: HashSet<String>,
@@ -78,6 +88,7 @@ impl Nodes {
         Self {
             model: Model::new(),
             nodes: Vec::new(),
+            inputs: Vec::new(),
             outputs: Vec::new(),
             names: Vec::new(),
             taken: HashSet::new(),
@@ -111,12 +122,8 @@ impl Nodes {
             self.tensor(name.into()),
             [&[None], &batch_shape[1..]].concat(),
         );
-        self.model.add_input(&self.names[id.0], DType::F32, &shape);
-        Ok(Flow {
-            id,
-            rank,
-            channels_first: false,
-        })
+        self.inputs.push((id, shape));
+        Ok(Flow::plain(id, rank))
     }
 
     pub fn output(&mut self, name: &str, flow: Flow) {
@@ -175,6 +182,16 @@ impl Nodes {
         self.fixed(arr1(&values).into())
     }
 
+    pub fn index(&mut self, value: i64) -> Id {
+        self.fixed(arr0(value).into())
+    }
+
+    /// An optional input that is left out.
+    pub fn absent(&mut self) -> Id {
+        self.names.push(String::new());
+        Id(self.names.len() - 1)
+    }
+
     /// A node whose result has the rank and order of its first input.
     pub fn map(
         &mut self,
@@ -211,6 +228,13 @@ impl Nodes {
 
     pub fn finish(mut self) -> Model {
         let name = |id: &Id| self.names[id.0].as_str();
+        for (id, shape) in &self.inputs {
+            // Only an embedding casts. Token numbers must not be scaled as pixels are.
+            let readers = Vec::from_iter(self.nodes.iter().filter(|node| node.inputs.contains(id)));
+            let holds_tokens = !readers.is_empty() && readers.iter().all(|node| node.op == "Cast");
+            let dtype = if holds_tokens { DType::I64 } else { DType::F32 };
+            self.model.add_input(name(id), dtype, shape);
+        }
         for Node {
             op,
             inputs,

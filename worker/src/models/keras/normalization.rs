@@ -59,6 +59,61 @@ impl Call<'_> {
         ))
     }
 
+    /// `groups` of -1 gives each channel a group of its own.
+    pub fn group_norm(&mut self, x: Flow, norm: &Norm, groups: i64) -> Result<Flow> {
+        ensure!(
+            x.axis(norm.axis)? == x.rank - 1,
+            "it groups an axis that is not the last"
+        );
+        let x = self.nodes.arrange(x, true);
+        // To ONNX, 0 keeps an axis as it is.
+        let (target, one) = (
+            self.nodes.integers(vec![0, groups.max(0), -1]),
+            self.nodes.constant(&[1], vec![1.0]),
+        );
+        let grouped = self.nodes.map("Reshape", x, &[target], vec![]);
+        let standard = self.nodes.map(
+            "LayerNormalization",
+            grouped,
+            &[one],
+            vec![("epsilon", norm.epsilon.into())],
+        );
+        let shape = self.nodes.map("Shape", x, &[], vec![]);
+        let standard = self.nodes.map("Reshape", standard, &[shape.id], vec![]);
+        let mut result = self.nodes.arrange(standard, false);
+        for (op, name) in [("Mul", "gamma"), ("Add", "beta")] {
+            if let Some(operand) = self.vector(name)? {
+                result = self.nodes.map(op, result, &[operand], vec![]);
+            }
+        }
+        Ok(result)
+    }
+
+    pub fn rms_norm(&mut self, x: Flow, norm: &Norm) -> Result<Flow> {
+        ensure!(
+            x.axis(norm.axis)? == x.rank - 1,
+            "it normalises an axis that is not the last"
+        );
+        let x = self.nodes.arrange(x, false);
+        let (last, epsilon) = (
+            self.nodes.integers(vec![-1]),
+            self.nodes.scalar(norm.epsilon),
+        );
+        let mut root = self.nodes.map("Mul", x, &[x.id], vec![]);
+        for (op, operands) in [
+            ("ReduceMean", &[last][..]),
+            ("Add", &[epsilon]),
+            ("Sqrt", &[]),
+        ] {
+            root = self.nodes.map(op, root, operands, vec![]);
+        }
+        let (standard, scale) = (
+            self.nodes.map("Div", x, &[root.id], vec![]),
+            self.vector("scale")?,
+        );
+        Ok(self.nodes.map("Mul", standard, scale.as_slice(), vec![]))
+    }
+
     pub fn normalize(&mut self, x: Flow, axis: i64, given: Option<[Vec<f32>; 2]>) -> Result<Flow> {
         let stored = |name| {
             self.weights

@@ -128,7 +128,7 @@ impl Walk {
             for (place, (layer, calls)) in network.layers.iter().zip(&wiring.calls).enumerate() {
                 for (number, call) in calls.iter().enumerate() {
                     if !results.contains_key(&(place, number))
-                        && let Some(inputs) = flows(&results, &call.inputs)
+                        && let Some(mut inputs) = flows(&results, &call.inputs)
                     {
                         // An operator adds missing axes before the batch axis, and a layer after it.
                         ensure!(
@@ -137,6 +137,10 @@ impl Walk {
                             "{} has operands of different ranks: reshape one of them",
                             excerpt(&layer.name)
                         );
+                        if let Some(constant) = &call.constant {
+                            let joined = constant.join(&mut self.nodes, &mut inputs.items);
+                            joined.with_context(|| format!("in layer {}", excerpt(&layer.name)))?;
+                        }
                         let outputs = self.layer(layer, scope, call.mode.or(mode), inputs)?;
                         results.insert((place, number), outputs.items);
                     }
@@ -192,12 +196,15 @@ impl Walk {
         mode: Option<Mode>,
         inputs: &[Flow],
     ) -> Result<Flow> {
+        let has_two_forms = match kind {
+            Kind::Recurrent(layer) => layer.has_dropout(),
+            _ => matches!(
+                kind,
+                Kind::BatchNorm { .. } | Kind::Dropout { .. } | Kind::Random
+            ),
+        };
         ensure!(
-            mode != Some(Mode::Training)
-                || !matches!(
-                    kind,
-                    Kind::BatchNorm { .. } | Kind::Dropout { .. } | Kind::Random
-                ),
+            mode != Some(Mode::Training) || !has_two_forms,
             "the call's argument training=True is not supported: call it without that"
         );
         let is_inference = mode == Some(Mode::Inference);

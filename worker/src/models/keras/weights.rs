@@ -7,6 +7,7 @@ use hdf5_reader::group::Group;
 use hdf5_reader::{Datatype, Hdf5File, OpenOptions};
 use ndarray::ArrayD;
 
+use super::layer::Kind;
 use super::network::{Body, Layer, Network, Weights};
 use super::sharing::Earlier;
 use crate::data::bytes::{Bytes, DEFLATE_RATIO_MAX, EXPANDED_BYTES_MAX};
@@ -156,6 +157,17 @@ impl Store {
                     self.load_by_class(inner, &place, &format!("{path}/"), left_out)?
                 }
                 _ if count == 0 => {}
+                (Body::Single(Kind::Recurrent(cells), _), None) => {
+                    // Those releases joined the names of the layer's parts with backslashes too.
+                    let joint = if place.contains('\\') { "\\" } else { "/" };
+                    let places = cells.weights().into_iter().map(|(_, within)| {
+                        format!(
+                            "{place}{joint}{}",
+                            within.replace("/cell", &format!("{joint}cell"))
+                        )
+                    });
+                    self.fill(layer, &path, places)?
+                }
                 (_, Some(start)) => self.fill_from_earlier(layer, &path, &path[start..])?,
                 (_, None) => {
                     ensure!(
@@ -214,7 +226,7 @@ impl Store {
     }
 }
 
-/// [`super::layer::Kind::weights`], of which a model has none of its own.
+/// [`Kind::weights`], of which a model has none of its own.
 fn weight_roles(layer: &Layer) -> (Vec<&'static str>, usize) {
     match &layer.body {
         Body::Single(kind, _) => kind.weights(),
@@ -302,12 +314,13 @@ fn weight_names(group: &Group) -> Result<Vec<String>> {
 
 /// `DepthwiseConv2D` gives `depthwise_conv2d`, for the classes that have weights.
 fn snake_case(class: &str) -> String {
-    let (mut name, mut after_lower_case) = (String::new(), false);
-    for letter in class.chars() {
-        if letter.is_ascii_uppercase() && after_lower_case {
+    let (mut name, letters) = (String::new(), Vec::from_iter(class.chars()));
+    let is_lower_case = |at: usize| letters.get(at).is_some_and(char::is_ascii_lowercase);
+    for (at, letter) in letters.iter().enumerate() {
+        if letter.is_ascii_uppercase() && at > 0 && (is_lower_case(at - 1) || is_lower_case(at + 1))
+        {
             name.push('_');
         }
-        after_lower_case = letter.is_ascii_lowercase();
         name.push(letter.to_ascii_lowercase());
     }
     name

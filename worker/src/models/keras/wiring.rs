@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use super::arithmetic::{self, Constant};
 use super::config::{Writer, plain};
 use super::layer::Kind;
 use super::network::{Body, Layer};
@@ -21,6 +22,8 @@ pub struct Invocation {
     pub inputs: Bundle<Port>,
     /// Whether its inputs are separate arguments, as those of `a + b` are, and not one list.
     pub has_operands: bool,
+    /// The operand that is no tensor, if there is one.
+    pub constant: Option<Constant>,
     pub mode: Option<Mode>,
 }
 
@@ -129,24 +132,38 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn invocation(&self, call: &Value, layer: &Layer) -> Result<Invocation> {
-        let mut keywords = Keywords::new();
-        let (inputs, has_operands) = if self.writer.major >= 3 && call.get("args").is_some() {
+        let (mut keywords, mut operands) = (Keywords::new(), Vec::new());
+        let mut inputs = Bundle::from(Vec::new());
+        if self.writer.major >= 3 && call.get("args").is_some() {
             keywords.extend(call["kwargs"].as_object().into_iter().flatten());
-            keywords.retain(|(key, _)| *key != "inputs");
-            let positional = plain(&call["args"]);
-            let (inputs, has_operands) = match positional.as_array().map(Vec::as_slice) {
-                Some([]) => (&call["kwargs"]["inputs"], false),
-                Some([first]) => (first, false),
-                _ => (&positional, true),
-            };
+            keywords.retain(|(key, _)| !["inputs", "sequences"].contains(&key.as_str()));
+            let by_name = call["kwargs"]
+                .get("sequences")
+                .unwrap_or(&call["kwargs"]["inputs"]);
+            match plain(&call["args"])
+                .as_array()
+                .map_or(&[][..], Vec::as_slice)
+            {
+                [] => inputs = self.bundle(by_name, &mut Vec::new())?,
+                [first] => inputs = self.bundle(first, &mut Vec::new())?,
+                several => operands = several.to_vec(),
+            }
             ensure!(
-                !has_operands || matches!(layer.body, Body::Single(Kind::Merge { .. }, _)),
+                operands.is_empty() || matches!(layer.body, Body::Single(Kind::Merge { .. }, _)),
                 "a second argument, such as a mask, is not supported"
             );
-            (self.bundle(inputs, &mut Vec::new())?, has_operands)
+        } else if layer.class == arithmetic::WRAPPER {
+            operands = wrapped_operands(call, &mut keywords)?;
         } else {
-            (self.bundle(call, &mut keywords)?, false)
-        };
+            inputs = self.bundle(call, &mut keywords)?;
+        }
+        let mut constant = None;
+        for (place, operand) in operands.iter().enumerate() {
+            match Constant::read(operand, place).filter(|_| constant.is_none()) {
+                Some(found) => constant = Some(found),
+                None => self.collect_ports(operand, &mut inputs.items, &mut Vec::new())?,
+            }
+        }
         let mut mode = None;
         for (key, value) in keywords {
             match (&**key, value) {
@@ -162,7 +179,8 @@ impl Reader<'_> {
         }
         Ok(Invocation {
             inputs,
-            has_operands,
+            has_operands: !operands.is_empty(),
+            constant,
             mode,
         })
     }
@@ -170,7 +188,7 @@ impl Reader<'_> {
     /// Keras 3.0 to 3.15 save the default of `training` as if the caller had given it.
     fn is_default(&self, training: bool, layer: &Layer) -> bool {
         let default = match layer.body {
-            Body::Single(Kind::Dropout { .. }, _) => Some(false),
+            Body::Single(Kind::Dropout { .. } | Kind::Recurrent(_), _) => Some(false),
             Body::Single(Kind::Random, _) => Some(layer.class.starts_with("Random")),
             _ => None,
         };
@@ -224,9 +242,31 @@ impl Reader<'_> {
                 }
                 _ => fields.values().try_for_each(collect),
             },
-            _ => bail!("arithmetic with a constant is not supported: use a Rescaling layer"),
+            _ => bail!("it is called on a constant, which only an operator such as + or * takes"),
         }
     }
+}
+
+/// Keras 2 saves a function's first operand in place of a connection, and its second as a keyword.
+fn wrapped_operands<'v>(call: &'v Value, keywords: &mut Keywords<'v>) -> Result<Vec<Value>> {
+    let call = if call[0].is_array() { &call[0] } else { call };
+    let Some([name, number, last, Value::Object(others)]) = call.as_array().map(Vec::as_slice)
+    else {
+        bail!("a connection is damaged");
+    };
+    keywords.extend(
+        others
+            .iter()
+            .filter(|(key, _)| !["name", "y"].contains(&key.as_str())),
+    );
+    let first = match name == "_CONSTANT_VALUE" {
+        true => last.clone(),
+        false => serde_json::json!([name, number, last]),
+    };
+    Ok([first]
+        .into_iter()
+        .chain(others.get("y").cloned())
+        .collect())
 }
 
 const TENSOR: &str = "__keras_tensor__";
