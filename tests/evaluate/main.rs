@@ -6,6 +6,7 @@ mod meanings;
 mod metrics;
 mod predictions;
 mod runs;
+mod several_labels;
 
 use std::fs;
 use std::path::PathBuf;
@@ -62,6 +63,17 @@ fn log_probability(sample: usize, class: usize) -> f64 {
             .map(|&logit| f64::from(logit).exp())
             .sum::<f64>()
             .ln()
+}
+
+/// A `.npy` file of bytes.
+fn npy(shape: &str, values: &[u8]) -> Vec<u8> {
+    let header = format!("{{'descr': '|u1', 'fortran_order': False, 'shape': ({shape}), }}");
+    [
+        b"\x93NUMPY\x01\x00\x76\x00",
+        format!("{header:117}\n").as_bytes(),
+        values,
+    ]
+    .concat()
 }
 
 /// A folder that jobs run in.

@@ -1,11 +1,16 @@
 //! What a model's outputs, its inputs and the labels are taken to mean, and that a guess is said.
 
-use ndarray::{arr0, arr1};
+use ndarray::arr0;
 
 use super::*;
 
 /// Writes `name`: ops that each take the last one's result first, from an input of `shape`.
-fn write_chain(workspace: &Workspace, name: &str, shape: &[usize], ops: &[(&str, Option<f32>)]) {
+pub fn write_chain(
+    workspace: &Workspace,
+    name: &str,
+    shape: &[usize],
+    ops: &[(&str, Option<f32>)],
+) {
     let mut model = Model::new();
     let shape = Vec::from_iter([None].into_iter().chain(shape.iter().copied().map(Some)));
     model.add_input("0", DType::F32, &shape);
@@ -23,19 +28,8 @@ fn write_chain(workspace: &Workspace, name: &str, shape: &[usize], ops: &[(&str,
     workspace.write(name, model.to_bytes().unwrap());
 }
 
-/// A `.npy` file of bytes.
-fn npy(shape: &str, values: &[u8]) -> Vec<u8> {
-    let header = format!("{{'descr': '|u1', 'fortran_order': False, 'shape': ({shape}), }}");
-    [
-        b"\x93NUMPY\x01\x00\x76\x00",
-        format!("{header:117}\n").as_bytes(),
-        values,
-    ]
-    .concat()
-}
-
 #[track_caller]
-fn assert_quiet(finished: Finished) {
+pub fn assert_quiet(finished: Finished) {
     let finished = finished.succeeds();
     assert!(!finished.stderr.contains("warning"), "{}", finished.stderr);
 }
@@ -194,34 +188,4 @@ fn a_model_that_scales_its_own_input_is_noticed() {
         .succeeds()
         .says("leave out --mean");
     assert_quiet(predict(&[("Mul", Some(255.0)), ("Sub", Some(116.8))], ""));
-}
-
-#[test]
-fn a_label_for_each_pixel_is_not_regressed_in_silence() {
-    let workspace = Workspace::new(0);
-    let mut model = Model::new();
-    model.add_input("x", DType::F32, &[None, Some(1), Some(2), Some(2)]);
-    model.add_weight(
-        "w",
-        arr1(&[1f32, 2.0, 3.0])
-            .into_shape_with_order([3, 1, 1, 1])
-            .unwrap(),
-    );
-    model.add_node("Conv", &["x", "w"], &["y"], Attributes::new());
-    model.add_output("y");
-    workspace.write("pixels.onnx", model.to_bytes().unwrap());
-    // The second masks look like one-hot rows.
-    for masks in [[0, 1, 2, 1, 2, 2, 0, 0], [0, 1, 0, 0, 0, 0, 0, 1]] {
-        workspace.write("masks/x.npy", npy("2, 1, 2, 2", &[9; 8]));
-        workspace.write("masks/y.npy", npy("2, 2, 2", &masks));
-        let train = "train --epochs 1 --data masks --model pixels.onnx";
-        workspace.run(train).fails_once_with("each pixel or token");
-        workspace.run(&format!("{train} --new-head")).succeeds();
-    }
-    workspace.write("masks/y.npy", npy("2, 2, 2", &[0, 1, 1, 1, 1, 1, 0, 0]));
-    workspace
-        .run("train --epochs 1 --data masks")
-        .succeeds()
-        .says("--task regression");
-    assert_quiet(workspace.run("train --epochs 1 --data masks --task regression --channels first"));
 }

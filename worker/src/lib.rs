@@ -23,4 +23,4 @@ pub use models::ModelFile;
 pub use poprun_data as data;
 pub use poprun_run::{JobLink, recovery};
 pub use scoring::Scorer;
-pub use scoring::metrics::{ClassMetrics, ErrorMetrics, Metrics};
+pub use scoring::metrics::{ClassMetrics, ErrorMetrics, LabelMetrics, Metrics};

@@ -37,14 +37,16 @@ mod unpacked;
 mod wording;
 
 pub use decimal::Decimal;
-pub use labels::Target;
+#[doc(hidden)]
+pub use labels::IGNORED;
+pub use labels::{Tags, Target};
 pub use load::Splits;
 pub use number::Sample;
 pub use options::DataOptions;
 pub use preparation::Channels;
 pub use schema::{InputNeed, Needs, Task};
 #[doc(hidden)]
-pub use schema::{OwnScaling, Schema};
+pub use schema::{OutputForm, OwnScaling, Schema};
 pub use set::DataSet;
 #[doc(hidden)]
 pub use wording::{excerpt, listed, listed_up_to, shape_text};

@@ -111,14 +111,14 @@ impl DataOptions {
             .transpose()
     }
 
-    fn known_from_options(&self, needs: &Needs) -> Result<Known<'_>> {
+    fn known_from_options<'a>(&'a self, needs: &'a Needs) -> Result<Known<'a>> {
         let class_names = Some(&self.classes[..]).filter(|names| !names.is_empty());
         let task = self
             .task
             .or(class_names.map(|_| Task::Classification))
             .or(needs.task);
         ensure!(
-            class_names.is_none() || task == Some(Task::Classification),
+            class_names.is_none() || task != Some(Task::Regression),
             "--classes does not go with regression"
         );
         ensure!(
@@ -131,6 +131,7 @@ impl DataOptions {
             width: class_names.map(<[_]>::len),
             class_names,
             any_number_is_a_class,
+            output: needs.output.as_ref(),
         })
     }
 
@@ -150,7 +151,7 @@ impl DataOptions {
         };
         if let (Some(names), Some(width), Some(Task::Classification)) = (class_names, width, task) {
             ensure!(
-                names.len() == width,
+                names.len() == width || given.has_axis_of(names.len()),
                 "{named_by} has {} names, and the model {width} classes",
                 names.len()
             );

@@ -13,6 +13,11 @@ pub enum Task {
     Classification,
     /// Each sample has one or more numbers to predict.
     Regression,
+    /// Each pixel or token of a sample belongs to one class.
+    #[value(alias = "segmentation")]
+    Tagging,
+    /// Each sample has any number of labels, given as a 0 or a 1 for each.
+    MultiLabel,
 }
 
 /// What a model asks of its data. The default asks nothing: the model is built to fit the data.
@@ -30,6 +35,18 @@ pub struct Needs {
     pub schema: Option<Schema>,
     #[doc(hidden)]
     pub own_scaling: Option<OwnScaling>,
+    #[doc(hidden)]
+    pub output: Option<OutputForm>,
+}
+
+/// What a model's first output is like, for one sample.
+#[derive(Clone, Debug)]
+#[doc(hidden)]
+pub struct OutputForm {
+    pub shape: Vec<usize>,
+    /// The axis that the last layer's features lie along, if the graph shows it.
+    pub feature_axis: Option<usize>,
+    pub ends_in_sigmoid: bool,
 }
 
 /// What a model does to its input before its first layer.
@@ -99,6 +116,11 @@ pub struct Columns {
 }
 
 impl Schema {
+    #[doc(hidden)]
+    pub fn task(&self) -> Option<Task> {
+        self.task
+    }
+
     /// The shape of one sample of each input.
     #[doc(hidden)]
     pub fn input_shapes(&self) -> &[Vec<usize>] {

@@ -215,12 +215,7 @@ impl DataSet {
             .inputs
             .iter()
             .map(|input| super::shape_text(&input.shape));
-        let target = match self.target() {
-            Some(Target::Classes(count)) => format!("{count} classes"),
-            Some(Target::Values(1)) => "one value to predict".into(),
-            Some(Target::Values(count)) => format!("{count} values to predict"),
-            None => "no labels".into(),
-        };
+        let target = self.target().map_or("no labels".into(), Target::describe);
         let shapes = shapes.collect::<Vec<_>>().join(" and ");
         format!(
             "{}: {} samples of {shapes}, {target}",

@@ -13,7 +13,7 @@ use popdist::Communicator;
 use popdist::shard::evaluation_shard;
 use poprun_runtime::{Graph, NamedTensors, SessionOptions};
 
-pub use self::ending::{Ending, first_output, logits};
+pub use self::ending::{Ending, Scored, first_output, logits, output_form};
 use self::metrics::{Metrics, Tally};
 pub use self::probabilities::{Classifier, Scores};
 pub use self::runner::{Column, Runner};
@@ -25,6 +25,8 @@ pub struct Scorer<'a> {
     data: &'a DataSet,
     target: Target,
     output: Column,
+    /// How far apart two scores of one pixel or token lie.
+    class_stride: usize,
 }
 
 impl fmt::Debug for Scorer<'_> {
@@ -45,9 +47,9 @@ impl<'a> Scorer<'a> {
         options: SessionOptions,
         communicator: &Communicator,
     ) -> Result<Self> {
-        let Some(Target::Classes(_)) = data.target() else {
+        if let None | Some(Target::Values(_)) = data.target() {
             return Self::of_logits(graph, data, options, communicator);
-        };
+        }
         let classifier = Classifier::new(graph, data, None, options.clone())?;
         Self::of_logits(&classifier.graph, data, options, communicator)
     }
@@ -64,11 +66,8 @@ impl<'a> Scorer<'a> {
             target != Target::Classes(1),
             "the data has one class, and a classifier needs two"
         );
-        let tensor = match target {
-            Target::Classes(_) => logits(graph)?.0,
-            _ => first_output(graph)?,
-        };
-        let output = Column::new(graph, tensor)?;
+        let scored = Scored::new(graph, Some(target))?;
+        let output = Column::new(graph, scored.tensor)?;
         ensure!(
             !output.integer,
             "the model's first output, {:?}, holds integers, not scores",
@@ -92,6 +91,7 @@ impl<'a> Scorer<'a> {
             runner,
             data,
             target,
+            class_stride: scored.class_stride(&output.shape),
             output,
         })
     }
@@ -122,20 +122,20 @@ impl<'a> Scorer<'a> {
             data,
             target,
             output,
+            class_stride,
         } = self;
-        let (mut tally, mut values, mut label) =
-            (Tally::default(), vec![0.0; target.width()], [0u32]);
+        let (mut tally, mut labels) = (Tally::default(), vec![0.0; target.labels()]);
         runner.run(samples, |step, session| {
             let outputs = session
                 .anchor_slice::<f32>(output.tensor)?
                 .chunks(output.width());
             for (&sample, output) in step.iter().zip(outputs) {
-                if let Target::Classes(_) = target {
-                    data.copy_targets([sample], &mut label);
-                    tally.add_class(data.row(sample), output, label[0] as usize);
-                } else {
-                    data.copy_targets([sample], &mut values);
-                    tally.add_values(data.row(sample), output, &values);
+                data.copy_targets([sample], &mut labels);
+                let row = data.row(sample);
+                match target {
+                    Target::Classes(_) => tally.add_class(row, output, labels[0] as usize),
+                    Target::Values(_) => tally.add_values(row, output, &labels),
+                    _ => tally.add_several(row, output, &labels, *class_stride),
                 }
             }
             on_step(step.len());

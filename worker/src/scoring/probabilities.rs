@@ -3,13 +3,13 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use ndarray::arr0;
 use poprun_runtime::{Attributes, Builder, DType, Graph, SessionOptions, TensorId};
 use serde::{Deserialize, Serialize};
 
-use super::{Column, Ending, Runner, first_output, logits};
-use crate::data::DataSet;
+use super::{Column, Ending, Runner, Scored, first_output, logits};
+use crate::data::{DataSet, Target};
 use crate::scoring::rewrite::Rewriter;
 
 /// So many of the first samples show what the outputs are, whatever the layout and the batch size.
@@ -19,7 +19,7 @@ const SUM_TOLERANCE: f32 = 0.005;
 /// A probability counts as at least this, so that its logarithm is finite.
 const FLOOR: f32 = 1e-30;
 
-const LAYERS: [&str; 3] = ["Conv", "Gemm", "MatMul"];
+const LAYERS: [&str; 5] = ["Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"];
 /// After the last layer, these can keep each output between 0 and 1.
 const BOUNDING: [&str; 6] = [
     "Clip",
@@ -60,7 +60,11 @@ impl Classifier {
             warnings: Vec::new(),
         };
         let output = Column::new(graph, first_output(graph)?)?;
-        if logits(graph)?.1 != Ending::Plain {
+        let tags = data
+            .target()
+            .filter(|target| matches!(target, Target::Tags(_)));
+        let scored = Scored::new(graph, tags)?;
+        if scored.ending != Ending::Plain {
             ensure!(
                 stated.is_none(),
                 "--scores does not apply: the model ends in a softmax or a sigmoid, whose input is used"
@@ -81,12 +85,16 @@ impl Classifier {
             in_range || stated.is_none(),
             "--scores probabilities does not fit: the model gives numbers below 0 or above 1"
         );
-        let mut sums = values
-            .chunks(output.width())
-            .map(|row| row.iter().sum::<f32>());
-        let sum_to_one = output.width() > 1 && sums.all(|sum| (sum - 1.0).abs() <= SUM_TOLERANCE);
+        let classes = scored
+            .class_axis
+            .map_or(output.width(), |axis| output.shape[axis - 1]);
+        let stride = scored.class_stride(&output.shape);
+        let mut sums = values.chunks(classes * stride).flat_map(|block| {
+            (0..stride).map(move |first| block[first..].iter().step_by(stride).sum::<f32>())
+        });
+        let sum_to_one = classes > 1 && sums.all(|sum| (sum - 1.0).abs() <= SUM_TOLERANCE);
         if in_range && (sum_to_one || is_bounded || stated.is_some()) {
-            this.graph = with_visible_ending(graph, sum_to_one)?;
+            this.graph = with_visible_ending(graph, sum_to_one, scored.class_axis)?;
             this.warnings.extend(stated.is_none().then(|| {
                 let sums = if sum_to_one { " and sum to 1" } else { "" };
                 format!(
@@ -99,8 +107,25 @@ impl Classifier {
         Ok(this)
     }
 
-    /// Adds the warnings for labels that give each sample one class.
-    pub fn with_one_label(mut self) -> Result<Self> {
+    /// Checks that the model's ending suits the labels, and warns where it may not.
+    pub fn matched_to(mut self, target: Target) -> Result<Self> {
+        match (target, Scored::new(&self.graph, Some(target))?.ending) {
+            (Target::Classes(_), _) => return self.with_one_label(),
+            (Target::Flags(_), Ending::Softmax) => bail!(
+                "the model ends in a softmax, which picks one class, and the labels are each 0 or 1 \
+                 by themselves: train a last layer for them with --new-head, or give class numbers"
+            ),
+            (Target::Tags(tags), Ending::Sigmoid) if tags.scores > 1 => self.warnings.push(format!(
+                "the model gives {} separate probabilities for each pixel or token, and each has \
+                 one class, so the loss is that of a softmax over their logits",
+                tags.scores
+            )),
+            _ => {}
+        }
+        Ok(self)
+    }
+
+    fn with_one_label(mut self) -> Result<Self> {
         let output = Column::new(&self.graph, first_output(&self.graph)?)?;
         let width = output.width();
         if output.long_axes() > 1 {
@@ -113,7 +138,7 @@ impl Classifier {
             self.warnings.push(format!(
                 "the model gives {width} separate probabilities, and each sample has one class, so \
                  the loss is that of a softmax over their logits; for a target of each output, give \
-                 --task regression and {width} labels for each sample"
+                 each sample {width} labels of 0 or 1, and --task multi-label"
             ));
         }
         Ok(self)
@@ -148,14 +173,21 @@ fn first_values(
 }
 
 /// The model with its first output alone, turned into logits and back.
-fn with_visible_ending(graph: &Graph, sum_to_one: bool) -> Result<Graph> {
+fn with_visible_ending(
+    graph: &Graph,
+    sum_to_one: bool,
+    class_axis: Option<usize>,
+) -> Result<Graph> {
     let output = first_output(graph)?;
     let (mut rewriter, nodes) = Rewriter::new(graph, &[output], |_, value| value.clone())?;
     for node in nodes {
         rewriter.add(node, |_, _, copy| Ok(copy))?;
     }
     let (copy, mut builder) = (rewriter.copy_of(output)?, rewriter.builder);
-    let rows = builder.reshape(copy, &[graph.batch_size() as i64, -1])?;
+    let rows = match class_axis {
+        Some(_) => copy,
+        None => builder.reshape(copy, &[graph.batch_size() as i64, -1])?,
+    };
     let probabilities = builder.cast(rows, DType::F32)?;
     let floor = builder.constant("scores:floor", arr0(FLOOR))?;
     let op = |builder: &mut Builder, op_type, inputs: &[TensorId]| {
@@ -167,7 +199,8 @@ fn with_visible_ending(graph: &Graph, sum_to_one: bool) -> Result<Graph> {
     };
     let logarithms = log(&mut builder, probabilities)?;
     let result = if sum_to_one {
-        op(&mut builder, "Softmax", &[logarithms])?
+        let along = Attributes::new().with("axis", class_axis.unwrap_or(1) as i64);
+        builder.op("Softmax", &[logarithms], along)?
     } else {
         let one = builder.constant("scores:one", arr0(1f32))?;
         let rest = op(&mut builder, "Sub", &[one, probabilities])?;

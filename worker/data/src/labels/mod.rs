@@ -1,5 +1,8 @@
 //! Turning a file's labels into class indices or regression targets, and checking their range.
 
+mod several;
+mod target;
+
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,41 +12,8 @@ use super::array::Array;
 use super::listed;
 use super::number::Sample;
 use super::raw::{CLASSES_MAX, RawLabels};
-use super::schema::Task;
-
-/// What a model must predict for each sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Target {
-    /// One of this many classes.
-    Classes(usize),
-    /// This many numbers.
-    Values(usize),
-}
-
-impl Target {
-    /// The width of a model's output for this target.
-    pub fn width(self) -> usize {
-        match self {
-            Self::Classes(width) | Self::Values(width) => width,
-        }
-    }
-
-    /// Whether a model with this many outputs can predict it. One logit is enough for two classes.
-    #[doc(hidden)]
-    pub fn fits(self, outputs: usize) -> bool {
-        outputs == self.width() || (outputs, self) == (1, Self::Classes(2))
-    }
-
-    /// The task that has this target.
-    #[doc(hidden)]
-    pub fn task(self) -> Task {
-        match self {
-            Self::Classes(_) => Task::Classification,
-            Self::Values(_) => Task::Regression,
-        }
-    }
-}
+use super::schema::{OutputForm, Task};
+pub use target::{IGNORED, Tags, Target};
 
 /// What is settled before the labels are read: by an option, the model or the training split.
 #[derive(Clone, Copy, Default)]
@@ -53,6 +23,15 @@ pub struct Known<'a> {
     pub class_names: Option<&'a [String]>,
     /// Whether any whole numbers are classes, however far apart.
     pub any_number_is_a_class: bool,
+    pub output: Option<&'a OutputForm>,
+}
+
+impl Known<'_> {
+    /// Whether the model's output has an axis for this many classes, beside others.
+    pub fn has_axis_of(self, classes: usize) -> bool {
+        let shape = self.output.map_or(&[][..], |output| &output.shape);
+        shape.len() > 1 && shape.iter().any(|&size| size.max(2) == classes)
+    }
 }
 
 #[derive(Clone)]
@@ -66,6 +45,8 @@ pub struct Labels {
     pub assumption: Option<&'static str>,
     /// The names in the order of their text, if they are numbers and that is not their order here.
     pub text_order: Option<Vec<String>>,
+    /// The output that they were matched to.
+    output: Option<OutputForm>,
 }
 
 const WHOLE_NUMBERS: &str = "each sample has several whole numbers as labels. They are taken for \
@@ -80,14 +61,26 @@ const SHARES: &str = "each sample's labels sum to 1. They are taken for quantiti
 
 impl RawLabels {
     pub fn resolve(&self, known: Known) -> Result<Labels> {
-        let labels = match known.task.unwrap_or_else(|| self.likely_task(known.width)) {
+        let labels = self
+            .read(known)
+            .with_context(|| format!("bad labels in {}", self.origin))?;
+        let output = known.output.cloned();
+        Ok(Labels { output, ..labels })
+    }
+
+    fn read(&self, known: Known) -> Result<Labels> {
+        if let Some(tags) = self.tags(known)? {
+            return Ok(tags);
+        }
+        match known.task.unwrap_or_else(|| self.likely_task(known)) {
             Task::Regression => self.values(known),
+            Task::MultiLabel => self.flags(known),
             Task::Classification if known.width == Some(1) => Err(anyhow!(
                 "they are classes, and the model has one output: if that is a logit, give --task \
                  classification"
             )),
             Task::Classification if self.array.width() > 1 => self.one_hot(known),
-            Task::Classification => match &self.names {
+            Task::Classification | Task::Tagging => match &self.names {
                 Some(names) => self.named(names, known).map(|labels| Labels {
                     text_order: self
                         .text_order(names)
@@ -96,8 +89,7 @@ impl RawLabels {
                 }),
                 None => self.numbered(known),
             },
-        };
-        labels.with_context(|| format!("bad labels in {}", self.origin))
+        }
     }
 
     fn labels(&self, target: Target, class_names: Option<&[String]>) -> Labels {
@@ -109,14 +101,18 @@ impl RawLabels {
             renumbering: None,
             assumption: None,
             text_order: None,
+            output: None,
         }
     }
 
-    fn likely_task(&self, model_width: Option<usize>) -> Task {
+    fn likely_task(&self, known: Known) -> Task {
+        if self.look_like_flags(known) {
+            return Task::MultiLabel;
+        }
         let rows = self.array.rows();
         let count = |fits: &dyn Fn(usize) -> bool| (0..rows).filter(|&row| fits(row)).count();
         // The majority of rows decides, so a damaged label is an error and not a change of task.
-        let classes = match (self.array.width(), model_width) {
+        let classes = match (self.array.width(), known.width) {
             _ if self.names.is_some() => true,
             (1, Some(width)) => width > 1,
             (1, None) => 20 * count(&|row| !is_whole(self.array.get(row, 0))) < rows,
@@ -142,7 +138,7 @@ impl RawLabels {
             width == wanted,
             "each sample has {width} values, and the model predicts {wanted}{}",
             if width > 1 && wanted.is_multiple_of(width) {
-                ". A class for each pixel or token is not scored: write the outputs with predict --output"
+                ". A class for each pixel or token needs whole numbers, on the output's other axes"
             } else {
                 ""
             }
@@ -154,6 +150,7 @@ impl RawLabels {
             }
         }
         Ok(Labels {
+            array: self.in_order_of_output(known)?,
             assumption: known
                 .task
                 .is_none()
@@ -199,7 +196,7 @@ impl RawLabels {
         if let Some(row) = (0..self.array.rows()).find(|&row| hot_index(&self.array, row).is_none())
         {
             bail!(
-                "the label of sample {row} is not one-hot. A classifier takes one class for each sample, not one for each pixel or token; for other targets give --task regression"
+                "the label of sample {row} is not one-hot. If a sample may have several labels or none, give --task multi-label; for quantities, give --task regression"
             );
         }
         Ok(self.labels(Target::Classes(width), known.class_names))
@@ -339,29 +336,36 @@ impl Labels {
             task,
             width,
             class_names: self.class_names.as_deref(),
+            output: self.output.as_ref(),
             ..Known::default()
         }
     }
 
     /// Whether a sample's numbers could each be a class, though they are not read so.
     pub fn may_be_several_classes(&self) -> bool {
-        let is_one_hot = matches!(self.target, Target::Classes(_));
         self.array.width() > 1
-            && (is_one_hot || matches!(self.assumption, Some(WHOLE_NUMBERS | ZEROS_AND_ONES)))
+            && (!matches!(self.target, Target::Values(_)) || self.assumption == Some(WHOLE_NUMBERS))
     }
 
     /// The count of numbers that [`Self::copy_row`] writes.
     pub fn width(&self) -> usize {
-        match self.target {
-            Target::Classes(_) => 1,
-            Target::Values(width) => width,
-        }
+        self.target.labels()
     }
 
     pub fn copy_row<T: Sample>(&self, row: usize, out: &mut [T]) {
         match self.target {
             Target::Classes(_) => out[0] = T::from_integer(self.class(row) as i64),
-            Target::Values(_) => self.array.copy_row(row, out),
+            Target::Values(_) | Target::Flags(_) => self.array.copy_row(row, out),
+            Target::Tags(tags) => {
+                for (index, out) in out.iter_mut().enumerate() {
+                    let label = self.array.get(row, index) as i64;
+                    *out = T::from_integer(if several::is_ignored(label, tags) {
+                        IGNORED
+                    } else {
+                        label
+                    });
+                }
+            }
         }
     }
 
@@ -374,9 +378,12 @@ impl Labels {
     }
 
     pub fn checksum(&self) -> u32 {
-        let Target::Classes(_) = self.target else {
-            return self.array.checksum();
-        };
+        match self.target {
+            Target::Values(_) => return self.array.checksum(),
+            // So that a run that took the same numbers for quantities cannot go on with another loss.
+            Target::Flags(_) | Target::Tags(_) => return !self.array.checksum(),
+            Target::Classes(_) => {}
+        }
         let mut sum = crc32fast::Hasher::new();
         (0..self.array.rows()).for_each(|row| sum.update(&(self.class(row) as u32).to_le_bytes()));
         sum.finalize()

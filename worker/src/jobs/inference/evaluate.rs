@@ -98,8 +98,12 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
     let (communicator, console) = (&instance.communicator, instance.console);
     let (topology, batch_size) = (communicator.topology(), options.common.batch_size);
     let mut loaded = options.common.load(instance, DataOptions::load_test)?;
-    if let Some(Target::Classes(_)) = loaded.data.target() {
-        let classifier = loaded.classifier(instance)?.with_one_label()?;
+    if let Some(target) = loaded
+        .data
+        .target()
+        .filter(|it| !matches!(it, Target::Values(_)))
+    {
+        let classifier = loaded.classifier(instance)?.matched_to(target)?;
         classifier
             .warnings
             .iter()

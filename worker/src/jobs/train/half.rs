@@ -9,7 +9,7 @@ use poprun_runtime::{Builder, DType, Graph, Node, TensorId, TensorInfo};
 
 use crate::scoring::rewrite::Rewriter;
 
-const PRODUCTS: [&str; 3] = ["Conv", "Gemm", "MatMul"];
+const PRODUCTS: [&str; 4] = ["Conv", "ConvTranspose", "Gemm", "MatMul"];
 /// These only select or move their elements, so `f16` passes through them with no rounding.
 const EXACT: [&str; 6] = [
     "Flatten",

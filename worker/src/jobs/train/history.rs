@@ -38,9 +38,13 @@ impl History {
         (self.epoch_samples > 0.0).then(|| self.epoch_loss_sum / self.epoch_samples)
     }
 
-    /// Whether `metrics` beat every earlier epoch's: by accuracy, or by loss in a regression.
+    /// Whether `metrics` beat every earlier epoch's: by mean IoU, F1 or accuracy, or else by loss.
     pub fn improves(&mut self, metrics: &Metrics) -> bool {
-        let score = metrics.accuracy.unwrap_or(-metrics.loss);
+        let of_several = metrics
+            .several
+            .as_ref()
+            .and_then(|it| it.mean_iou.or(it.f1));
+        let score = of_several.or(metrics.accuracy).unwrap_or(-metrics.loss);
         let improves = self.best_score.is_none_or(|best| score > best);
         if improves {
             self.best_score = Some(score);

@@ -47,7 +47,7 @@ use trainer::Trainer;
 pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
     options.check_output_spares_model()?;
     let source = Source::open(&options.model, options.using)?;
-    let data = options.data.load_splits(&source.needs())?;
+    let data = source.load_splits(options)?;
     introduce_data(instance, &data);
     let mut run = Run {
         saving: options.recovery(&source.identity()?, &data),

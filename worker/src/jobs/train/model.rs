@@ -5,15 +5,16 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use poprun_runtime::{Graph, NamedTensors, SessionOptions, onnx};
 
+use super::Options;
 use super::census::len_of;
 use super::freeze::{Authored, FreezeOptions};
 use super::rules::Rules;
-use crate::data::{DataSet, Needs, Target, shape_text};
+use crate::data::{DataSet, Needs, Splits, Target, Task, shape_text};
 use crate::models::BuiltIn;
 use crate::models::RunInfo;
 use crate::models::{ModelFile, ModelOptions};
 use crate::scoring::{self, Classifier};
-use poprun_run::folder as run_folder;
+use poprun_run::folder::{self as run_folder, Info};
 
 pub enum Source {
     BuiltIn(BuiltIn),
@@ -65,6 +66,23 @@ impl Source {
             Self::BuiltIn(_) => Needs::default(),
             Self::File(file) => file.needs(),
         }
+    }
+
+    /// Loads the data, with its labels matched to the output that the model keeps.
+    pub fn load_splits(&self, options: &Options) -> Result<Splits> {
+        let mut needs = match self {
+            Self::File(file) if !options.new_head => file.needs_with_output(&options.data),
+            _ => self.needs(),
+        };
+        // Earlier releases took more kinds of labels for quantities, and a run keeps its loss.
+        let resumed = options
+            .saving
+            .output
+            .as_deref()
+            .filter(|_| options.saving.resume);
+        let task = resumed.and_then(|folder| RunInfo::read(folder).ok()?.data.task());
+        needs.task = task.filter(|&task| task == Task::Regression);
+        options.data.load_splits(&needs)
     }
 
     /// Gives the model the data's shapes, and a last layer that fits its targets.
@@ -132,9 +150,9 @@ fn fit_file(
             .replace_head(&batches, target.width(), fitting.seed)?;
         graph = file.graph(fitting.batch_size, &shapes)?;
         name = format!("{name}, with a new head ({})", new_head.join(", "));
-    } else if let (Target::Classes(_), true) = (target, is_current) {
+    } else if is_current && !matches!(target, Target::Values(_)) {
         let classifier = Classifier::new(&graph, data, file.scores(), fitting.session.clone())?;
-        Classifier { graph, warnings } = classifier.with_one_label()?;
+        Classifier { graph, warnings } = classifier.matched_to(target)?;
         warnings.extend(file.numbering_warning(data));
     } else {
         file.check_scores_unused("the labels are not classes")?;
@@ -160,8 +178,9 @@ fn check_misfit(output: &[usize], data: &DataSet, target: Target) -> Result<Opti
     if has_class_axis && data.may_have_several_classes() {
         bail!(
             "the model gives {} numbers for each sample, and each sample has {labels} whole labels: \
-             that looks like a class for each pixel or token, which train has no loss for. To \
-             replace the model's last layer and predict the labels as they are, give --new-head",
+             that looks like a class for each pixel or token, but the labels do not have the output's \
+             other axes. Reshape them, or give --new-head to replace the model's last layer and \
+             predict them as they are. For a loss of your own, use popdist.torch.Job",
             shape_text(output)
         );
     }

@@ -3,16 +3,16 @@
 use anyhow::{Result, ensure};
 use ndarray::array;
 use poprun_runtime::{
-    Accumulator, Adam, AdamMode, Builder, DType, Graph, LossScaling, Optimizer, Reduction, Sgd,
-    TensorId, UpdateRule, WeightDecayMode,
+    Accumulator, Adam, AdamMode, Attributes, Builder, DType, Graph, LossScaling, Optimizer,
+    Reduction, Sgd, TensorId, UpdateRule, WeightDecayMode,
 };
 
 use super::freeze::{Authored, FreezeOptions};
 use super::half;
 use super::rates::Rates;
-use crate::data::Target;
 use crate::data::arguments::{non_negative_number, positive_number, word};
-use crate::scoring;
+use crate::data::{IGNORED, Target};
+use crate::scoring::{self, Scored};
 use poprun_run::recovery::RecoveryOptions;
 
 /// The name under which a checkpoint records the rate.
@@ -114,7 +114,7 @@ impl ObjectiveOptions {
             .adjustable_setting("clipping norm", or_none(self.clip_norm))
     }
 
-    /// The loss is cross-entropy for classes, and the mean squared error for values. With no
+    /// The loss is cross-entropy for classes, tags and flags, and the mean squared error for values. With no
     /// target, which is enough for a plan, it is the mean of the output.
     pub fn objective(
         &self,
@@ -127,10 +127,7 @@ impl ObjectiveOptions {
         } else {
             model.clone()
         };
-        let prediction = match target {
-            Some(Target::Classes(_)) => scoring::logits(&model)?.0,
-            _ => scoring::first_output(&model)?,
-        };
+        let (output, scored) = (scoring::first_output(&model)?, Scored::new(&model, target)?);
         let Treatment {
             authored,
             new_head,
@@ -143,8 +140,8 @@ impl ObjectiveOptions {
         let frozen = self.freeze.frozen(&model, authored)?;
         let mut builder = Builder::from(model);
         let loss = match target {
-            Some(target) => add_loss(&mut builder, prediction, target)?,
-            None => builder.identity_loss(prediction, Reduction::Mean)?,
+            Some(target) => add_loss(&mut builder, &scored, target)?,
+            None => builder.identity_loss(output, Reduction::Mean)?,
         };
         let optimizer = frozen.into_iter().fold(optimizer, Optimizer::freeze);
         Ok(Objective {
@@ -198,35 +195,47 @@ impl ObjectiveOptions {
     }
 }
 
-fn add_loss(builder: &mut Builder, prediction: TensorId, target: Target) -> Result<TensorId> {
-    let rows = builder.graph().batch_size();
-    let mut x = prediction;
-    if builder.graph().info(x)?.shape().len() != 2 {
-        x = builder.reshape(x, &[rows as i64, -1])?;
+fn add_loss(builder: &mut Builder, scored: &Scored, target: Target) -> Result<TensorId> {
+    let (rows, mut x) = (builder.graph().batch_size(), scored.tensor);
+    let shape = builder.graph().info(x)?.shape().to_vec();
+    let width: usize = shape.iter().skip(1).product();
+    ensure!(
+        shape.first() == Some(&rows) && target.fits(width),
+        "the model gives {shape:?} for {rows} samples, and the labels need {} numbers each",
+        target.width()
+    );
+    if let Some(axis) = scored.class_axis {
+        let others = (0..shape.len() as i64).filter(|&other| other != axis as i64);
+        let order = Vec::from_iter(others.chain([axis as i64]));
+        x = builder.op("Transpose", &[x], Attributes::new().with("perm", order))?;
     }
     if builder.graph().info(x)?.dtype() != DType::F32 {
         x = builder.cast(x, DType::F32)?;
     }
-    if target == Target::Classes(2) && builder.graph().info(x)?.shape()[1] == 1 {
+    let label_shape = match target {
+        Target::Classes(_) => vec![rows],
+        _ => vec![rows, target.labels()],
+    };
+    if let Target::Values(_) = target {
+        let x = reshaped(builder, x, &label_shape)?;
+        let values = builder.input("loss:targets", DType::F32, &label_shape)?;
+        return Ok(builder.mse_loss(x, values, Reduction::Mean)?);
+    }
+    let scores = width / target.labels();
+    x = reshaped(builder, x, &[&label_shape[..], &[scores]].concat())?;
+    if scores == 1 {
         // One logit z for the second class is the pair (0, z), which gives binary cross-entropy.
         let spread = builder.constant("loss:spread", array![[0f32, 1.0]])?;
         x = builder.mul(x, spread)?;
     }
-    let shape = builder.graph().info(x)?.shape();
-    ensure!(
-        shape == [rows, target.width()],
-        "the model gives {shape:?} for {rows} samples, and the labels need {} numbers each",
-        target.width()
-    );
-    Ok(match target {
-        Target::Classes(_) => {
-            let labels = builder.input("loss:labels", DType::I64, &[rows])?;
-            builder.cross_entropy(x, labels, Reduction::Mean)?
-        }
-        Target::Values(width) => {
-            let values = builder.input("loss:targets", DType::F32, &[rows, width])?;
-            builder.mse_loss(x, values, Reduction::Mean)?
-        }
-        other => anyhow::bail!("there is no loss for {other:?}"),
-    })
+    let labels = builder.input("loss:labels", DType::I64, &label_shape)?;
+    let ignoring = Attributes::new().with("ignore_index", IGNORED);
+    Ok(builder.op("CrossEntropyLoss", &[x, labels], ignoring)?)
+}
+
+fn reshaped(builder: &mut Builder, x: TensorId, shape: &[usize]) -> Result<TensorId> {
+    if builder.graph().info(x)?.shape() == shape {
+        return Ok(x);
+    }
+    Ok(builder.reshape(x, &Vec::from_iter(shape.iter().map(|&size| size as i64)))?)
 }

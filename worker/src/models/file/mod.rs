@@ -180,11 +180,8 @@ impl ModelFile {
 
     pub(crate) fn load_data(&self, options: &DataOptions, load: LoadData) -> Result<DataSet> {
         let mut needs = self.needs();
-        let shapes = match self.sample_shapes() {
-            Some(shapes) => shapes,
-            None => options.load_unlabelled(&needs)?.sample_shapes(),
-        };
-        let graph = self.smallest_graph(&shapes)?;
+        let graph = self.graph_for(options, &needs)?;
+        needs.output = Some(scoring::output_form(&graph)?);
         let output = Column::new(&graph, scoring::first_output(&graph)?)?;
         needs.outputs = Some(output.width());
         // One output that comes out of a sigmoid is the probability of the second of two classes.
@@ -195,6 +192,23 @@ impl ModelFile {
         let mut data = load(options, &needs)?;
         data.warn(self.numbering_warning(&data));
         Ok(data)
+    }
+
+    /// [`Self::needs`], with the output that labels are to be matched to. A model or data that
+    /// cannot be used has none, and is refused with more to say when it is loaded.
+    pub(crate) fn needs_with_output(&self, options: &DataOptions) -> Needs {
+        let mut needs = self.needs();
+        let graph = self.graph_for(options, &needs);
+        needs.output = graph.and_then(|graph| scoring::output_form(&graph)).ok();
+        needs
+    }
+
+    /// The smallest graph, with the data's sizes where the model leaves them open.
+    fn graph_for(&self, options: &DataOptions, needs: &Needs) -> Result<Graph> {
+        self.smallest_graph(&match self.declared_shapes() {
+            Some(shapes) => shapes,
+            None => options.load_unlabelled(needs)?.sample_shapes(),
+        })
     }
 
     /// The graph at the batch size that the model fixes, or else for one sample.
@@ -209,12 +223,15 @@ impl ModelFile {
 
     /// The shape of one sample of each input, if the model or its run folder fixes them.
     pub fn sample_shapes(&self) -> Option<Vec<Vec<usize>>> {
-        let declared = self
+        self.declared_shapes()
+            .or(self.schema().map(|schema| schema.input_shapes().into()))
+    }
+
+    fn declared_shapes(&self) -> Option<Vec<Vec<usize>>> {
+        let shapes = self
             .input_needs()
             .map(|need| need.shape.into_iter().collect());
-        declared
-            .collect::<Option<_>>()
-            .or(self.schema().map(|schema| schema.input_shapes().into()))
+        shapes.collect()
     }
 
     /// The graph for batches of samples that have these shapes.

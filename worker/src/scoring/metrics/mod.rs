@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::exact::ExactSum;
-pub use self::report::{ClassMetrics, ErrorMetrics, Metrics};
+pub use self::report::{ClassMetrics, ErrorMetrics, LabelMetrics, Metrics};
+use crate::data::IGNORED;
 use crate::scoring::Ending;
 
 /// The running totals of some samples. Tallies merge in any order to the same result.
@@ -27,6 +28,29 @@ pub(crate) struct Tally {
 impl Tally {
     /// Scores the sample in `row`, whose class is `label`.
     pub fn add_class(&mut self, row: usize, logits: &[f32], label: usize) {
+        self.add_label(row, logits, label);
+        self.samples += 1;
+    }
+
+    /// Scores a sample that has a class at each of several places. The scores of one place lie
+    /// `stride` apart.
+    pub fn add_several(&mut self, row: usize, output: &[f32], labels: &[f64], stride: usize) {
+        let mut logits = vec![0.0; output.len() / labels.len()];
+        for (place, &label) in labels.iter().enumerate() {
+            if label != IGNORED as f64 {
+                let first = place / stride * stride * logits.len() + place % stride;
+                let scores = output[first..].iter().step_by(stride);
+                logits
+                    .iter_mut()
+                    .zip(scores)
+                    .for_each(|(logit, score)| *logit = *score);
+                self.add_label(row, &logits, label as usize);
+            }
+        }
+        self.samples += 1;
+    }
+
+    fn add_label(&mut self, row: usize, logits: &[f32], label: usize) {
         let logits = Logits::new(logits);
         let logits = logits.as_slice();
         let (best, total) = softmax_parts(logits);
@@ -39,7 +63,6 @@ impl Tally {
             logit > logits[label] || (logit == logits[label] && class < label)
         };
         let ahead = logits.iter().enumerate().filter(is_ahead).count();
-        self.samples += 1;
         self.among_top_five += u64::from(ahead < 5);
         *self.confusion.entry((label, best)).or_default() += 1;
         self.loss.add(loss);

@@ -16,7 +16,7 @@ const TABLE_CLASSES_MAX: usize = 30;
 pub struct Metrics {
     /// How many were scored.
     pub samples: u64,
-    /// How many a classifier got right.
+    /// How many a classifier got right: samples, or labels if a sample has several.
     pub correct: Option<u64>,
     /// The same as a share, from 0 to 1.
     pub accuracy: Option<f64>,
@@ -28,6 +28,26 @@ pub struct Metrics {
     /// Only a regression model has these.
     #[serde(flatten)]
     pub errors: Option<ErrorMetrics>,
+    /// For samples that have several labels each.
+    #[serde(flatten)]
+    pub several: Option<LabelMetrics>,
+}
+
+/// The further metrics of labels for each pixel or token, or of several labels for a sample.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LabelMetrics {
+    /// How many labels were scored. The accuracy and the loss are means over these.
+    pub labels: u64,
+    /// For masks, each class's intersection over union; `None` for one that is in neither.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub iou: Option<Vec<Option<f64>>>,
+    /// The mean of those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mean_iou: Option<f64>,
+    /// For labels that are each 0 or 1, the F1 score of all of them together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub f1: Option<f64>,
 }
 
 /// The further metrics of a classifier.
@@ -73,22 +93,40 @@ impl Tally {
             loss: 0.0,
             classes: None,
             errors: None,
+            several: None,
         };
         Ok(match target {
-            Target::Classes(classes) => {
-                let hits = self
-                    .confusion
-                    .iter()
-                    .filter(|((label, best), _)| label == best);
-                let correct = hits.map(|(_, count)| count).sum();
+            Target::Classes(classes) => Metrics {
+                classes: Some(self.class_metrics(classes)),
+                ..self.with_accuracy(blank)?
+            },
+            Target::Tags(tags) => {
+                let iou = tags.is_mask.then(|| self.overlaps(tags.classes()));
+                let present = Vec::from_iter(iou.iter().flatten().flatten());
+                let mean = present.iter().copied().sum::<f64>() / present.len() as f64;
                 Metrics {
-                    correct: Some(correct),
-                    accuracy: Some(correct as f64 / count),
-                    loss: self.loss.value() / count,
-                    classes: Some(self.class_metrics(classes)),
-                    ..blank
+                    classes: Some(ClassMetrics {
+                        collapsed_to: None,
+                        ..self.class_metrics(tags.classes())
+                    }),
+                    several: Some(LabelMetrics {
+                        labels: self.labels(),
+                        mean_iou: tags.is_mask.then_some(mean),
+                        iou,
+                        f1: None,
+                    }),
+                    ..self.with_accuracy(blank)?
                 }
             }
+            Target::Flags(_) => Metrics {
+                several: Some(LabelMetrics {
+                    labels: self.labels(),
+                    iou: None,
+                    mean_iou: None,
+                    f1: self.overlaps(2)[1].map(|iou| 2.0 * iou / (1.0 + iou)),
+                }),
+                ..self.with_accuracy(blank)?
+            },
             Target::Values(width) => {
                 let [mse, mae] = [&self.loss, &self.absolute_error]
                     .map(|sum| sum.value() / (count * width as f64));
@@ -102,13 +140,57 @@ impl Tally {
         })
     }
 
-    fn class_metrics(&self, classes: usize) -> ClassMetrics {
+    fn labels(&self) -> u64 {
+        self.confusion.values().sum()
+    }
+
+    fn with_accuracy(&self, metrics: Metrics) -> Result<Metrics> {
+        let count = self.labels() as f64;
+        ensure!(
+            count > 0.0,
+            "every pixel or token that was scored is marked to be ignored"
+        );
+        let hits = self
+            .confusion
+            .iter()
+            .filter(|((label, best), _)| label == best);
+        let correct = hits.map(|(_, count)| count).sum();
+        Ok(Metrics {
+            correct: Some(correct),
+            accuracy: Some(correct as f64 / count),
+            loss: self.loss.value() / count,
+            ..metrics
+        })
+    }
+
+    fn count(&self, label: usize, best: usize) -> u64 {
+        self.confusion.get(&(label, best)).copied().unwrap_or(0)
+    }
+
+    /// How often each class is the label, and how often it is predicted.
+    fn totals(&self, classes: usize) -> (Vec<u64>, Vec<u64>) {
         let (mut labelled, mut predicted) = (vec![0; classes], vec![0; classes]);
         for (&(label, best), count) in &self.confusion {
             labelled[label] += count;
             predicted[best] += count;
         }
-        let count = |label, best| self.confusion.get(&(label, best)).copied().unwrap_or(0);
+        (labelled, predicted)
+    }
+
+    /// Each class's intersection over union.
+    fn overlaps(&self, classes: usize) -> Vec<Option<f64>> {
+        let (labelled, predicted) = self.totals(classes);
+        let overlap = |class: usize| {
+            let both = self.count(class, class);
+            let either = labelled[class] + predicted[class] - both;
+            (either > 0).then(|| both as f64 / either as f64)
+        };
+        (0..classes).map(overlap).collect()
+    }
+
+    fn class_metrics(&self, classes: usize) -> ClassMetrics {
+        let ((labelled, predicted), labels) = (self.totals(classes), self.labels());
+        let count = |label, best| self.count(label, best);
         let share_of = |totals: Vec<u64>| {
             let share =
                 |(class, total)| (total > 0).then(|| count(class, class) as f64 / total as f64);
@@ -116,13 +198,12 @@ impl Tally {
         };
         let row = |label| (0..classes).map(|best| count(label, best)).collect();
         let collapsed_to = (0..classes).find(|&class| {
-            let [missed, others] =
-                [&predicted, &labelled].map(|counts| self.samples - counts[class]);
-            others > 0 && 50 * missed <= self.samples && 10 * missed < others
+            let [missed, others] = [&predicted, &labelled].map(|counts| labels - counts[class]);
+            others > 0 && 50 * missed <= labels && 10 * missed < others
         });
         ClassMetrics {
             collapsed_to: collapsed_to.map(|class| (class, predicted[class])),
-            top5_accuracy: self.among_top_five as f64 / self.samples as f64,
+            top5_accuracy: self.among_top_five as f64 / labels as f64,
             precision: share_of(predicted),
             recall: share_of(labelled),
             confusion_matrix: (classes <= MATRIX_CLASSES_MAX)
@@ -135,6 +216,18 @@ impl Metrics {
     /// One line with the main figures.
     pub fn summary(&self) -> String {
         let Self { samples, loss, .. } = self;
+        if let (Some(correct), Some(several)) = (self.correct, &self.several) {
+            let named = [("mean IoU", several.mean_iou), ("F1", several.f1)];
+            let further = named.iter().filter(|(_, share)| share.is_some());
+            let further: String = further
+                .map(|(name, share)| format!("{name} {}, ", percent(*share)))
+                .collect();
+            return format!(
+                "accuracy {} ({correct} of {} labels in {samples} samples), {further}loss {loss:.6}",
+                percent(self.accuracy),
+                several.labels
+            );
+        }
         match (self.correct, &self.classes, self.errors) {
             (Some(correct), Some(classes), _) => format!(
                 "accuracy {} ({correct} of {samples}), top-5 {}, loss {loss:.6}",
