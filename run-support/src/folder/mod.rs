@@ -23,7 +23,7 @@ pub const RESULT: &str = "result.json";
 pub const REPORT: &str = "report.html";
 
 /// It covers every file of the folder but the checkpoints, which carry their own.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 /// The keys of `run.json` that a program writes or reads. The file adds the folder's version.
 pub trait Info: Sized {

@@ -1,7 +1,7 @@
 //! Read-only bytes that are mapped, owned or embedded, and cheap to share.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ impl Bytes {
         Self { owner, range }
     }
 
-    fn map(path: &Path) -> Result<Self> {
+    pub(super) fn map(path: &Path) -> Result<Self> {
         // Asked first, since opening a named pipe would block.
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
         Ok(Self::map_file(&File::open(path)?)?)
@@ -59,6 +59,22 @@ impl Bytes {
         let start = self.range.start + start;
         let (owner, range) = (self.owner.clone(), start..start + length);
         Ok(Self { owner, range })
+    }
+
+    /// A text file in UTF-8, with no byte-order mark.
+    pub(super) fn to_utf8(&self) -> Result<Self> {
+        if poprun_text::is_utf8(self) {
+            let mark = self.strip_prefix("\u{feff}".as_bytes());
+            return Ok(self.skip(self.len() - mark.unwrap_or(self).len()));
+        }
+        let mut spool = Spool::default();
+        let mut text = BufReader::with_capacity(1 << 16, poprun_text::reader(self));
+        while let piece @ [_, ..] = text.fill_buf()? {
+            spool.push(piece)?;
+            let length = piece.len();
+            text.consume(length);
+        }
+        spool.finish()
     }
 
     /// All but the first `count` bytes.

@@ -15,11 +15,11 @@ pub enum Decimal {
 
 impl Decimal {
     /// The finite number in a cell.
+    #[inline]
     pub fn parse(self, cell: &str) -> Option<f64> {
-        let plain = if self == Self::Point {
-            cell.parse().ok()
-        } else {
-            None
+        let plain = match self {
+            Self::Point => cell.parse().ok(),
+            Self::Comma => parse_short_with_comma(cell),
         };
         plain
             .or_else(|| self.parse_formatted(cell))
@@ -61,6 +61,20 @@ impl Decimal {
     }
 }
 
+/// Reads the usual number with a decimal comma, and allocates nothing.
+fn parse_short_with_comma(cell: &str) -> Option<f64> {
+    let mut room = [0; 32];
+    let copy = room.get_mut(..cell.len())?;
+    for (copy, byte) in copy.iter_mut().zip(cell.bytes()) {
+        *copy = match byte {
+            b'.' => return None,
+            b',' => b'.',
+            _ => byte,
+        };
+    }
+    str::from_utf8(copy).ok()?.parse().ok()
+}
+
 pub fn is_number(cell: &str) -> bool {
     Decimal::Point
         .parse(cell)
@@ -68,9 +82,9 @@ pub fn is_number(cell: &str) -> bool {
         .is_some()
 }
 
-/// 1 for `True` and 0 for `False`, in the letter case of any tool.
-pub fn truth_value(cell: &str) -> Option<f64> {
-    [("false", 0.0), ("true", 1.0)]
+/// `True` or `False`, in the letter case of any tool.
+pub fn truth_value(cell: &str) -> Option<bool> {
+    [("false", false), ("true", true)]
         .into_iter()
         .find_map(|(word, value)| cell.eq_ignore_ascii_case(word).then_some(value))
 }

@@ -1,16 +1,17 @@
 //! Finding out what `--data` holds, and which splits it has, without reading them yet.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::bytes::Bytes;
 use super::catalog::Catalog;
 use super::formats::{Format, cifar, idx, image_folder};
-use super::listing::{Listing, file_name};
+use super::listing::{Listing, extension, file_name};
 use super::raw::{RawInput, RawLabels, RawSplit, Request, refuse_label_option};
 use super::source::{Source, Split, SplitReader};
-use super::table;
+use super::table::{csv, json_lines, parquet};
 
 pub fn source(request: Request) -> Result<Source> {
     match &request.options.data {
@@ -41,7 +42,11 @@ fn open_file(path: &Path, request: Request) -> Result<Source> {
                 cifar::read(&owned, std::slice::from_ref(&owned), request)
             }),
             Format::Image => Source::whole(move |request| image_folder::read_one(&owned, request)),
-            Format::Table => Source::whole(move |request| table::read(&owned, request)),
+            Format::Csv => Source::whole(move |request| csv::read(&owned, request)),
+            Format::JsonLines => Source::whole(move |request| json_lines::read(&owned, request)),
+            Format::Parquet => {
+                Source::whole(move |request| parquet::read(std::slice::from_ref(&owned), request))
+            }
         },
     )
 }
@@ -58,11 +63,7 @@ fn open_folder(folder: &Path, request: Request) -> Result<Source> {
     if let Some(source) = Catalog::folder(folder, &files).source(request) {
         return Ok(source);
     }
-    let data_files: Vec<_> = files
-        .iter()
-        .filter(|file| Format::names_whole_data_set(file))
-        .cloned()
-        .collect();
+    let data_files = Format::whole_data_sets(&files);
     let split_folders = folders
         .iter()
         .filter(|folder| Split::named(&file_name(folder)).is_some());
@@ -83,13 +84,16 @@ fn open_folder(folder: &Path, request: Request) -> Result<Source> {
             image_folder::read_folder(&folder, request)
         }));
     }
+    if let Some(source) = shards(&data_files)? {
+        return Ok(source);
+    }
     if let [file] = &data_files[..] {
         return open_file(file, request);
     }
     split_paths(folder, &data_files)?.with_context(|| match data_files.len() {
         0 => format!(
-            "found no data in {}: expected IDX, CIFAR-10, .npy, .npz, .safetensors or CSV files, \
-             or a folder of PNG or JPEG images for each class",
+            "found no data in {}: expected IDX, CIFAR-10, .npy, .npz, .safetensors, CSV, \
+             Parquet or JSON Lines files, or a folder of PNG or JPEG images for each class",
             folder.display()
         ),
         _ => format!(
@@ -98,6 +102,45 @@ fn open_folder(folder: &Path, request: Request) -> Result<Source> {
             super::listed(data_files.iter().map(|file| file_name(file)))
         ),
     })
+}
+
+/// The source made of Parquet files that are all named as Hugging Face names the parts of a split:
+/// `train-00000-of-00002.parquet`.
+fn shards(files: &[PathBuf]) -> Result<Option<Source>> {
+    let mut groups = BTreeMap::<_, Vec<PathBuf>>::new();
+    for file in files {
+        let Some(group) = shard_of(file) else {
+            return Ok(None);
+        };
+        groups.entry(group).or_default().push(file.clone());
+    }
+    let mut splits: Vec<(Split, SplitReader)> = Vec::new();
+    let is_alone = groups.len() == 1;
+    for ((name, count), files) in groups {
+        let (split, _) = Split::take_from(&name);
+        if split == Split::Whole && !is_alone {
+            continue;
+        }
+        if splits.iter().any(|(other, _)| *other == split) {
+            return Ok(None);
+        }
+        ensure!(
+            files.len() == count,
+            "{} is one of {count} files, and its folder has {}: fetch the rest, or give one file to --data",
+            files[0].display(),
+            files.len()
+        );
+        splits.push((split, Box::new(move |it| parquet::read(&files, it))));
+    }
+    Ok(Source::new(splits))
+}
+
+/// The name of a file's group of shards, and the count of files in it.
+fn shard_of(file: &Path) -> Option<(String, usize)> {
+    let (start, end) = file.file_stem()?.to_str()?.rsplit_once("-of-")?;
+    let (name, _) = start.rsplit_once('-')?;
+    let count = end.split('-').next()?.parse().ok()?;
+    (extension(file) == "parquet").then(|| (name.into(), count))
 }
 
 /// The source made of those paths that have a split in their name.

@@ -14,6 +14,7 @@ mod array;
 pub mod bytes;
 mod catalog;
 mod decimal;
+mod encoding;
 mod find;
 mod fit;
 #[doc(hidden)]

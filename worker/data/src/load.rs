@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::encoding::Encoding;
 use super::find;
 use super::fit::Fit;
 use super::holdout::{Holdout, Selection};
@@ -39,14 +40,17 @@ impl DataOptions {
             options: self,
             needs,
             labelled: true,
+            trains: true,
         };
         let source = find::source(request)?;
         let raw = source.train()(request)?;
         let labels =
             self.training_labels(raw.labels.as_ref().context("it has no labels")?, needs)?;
         let mut train = self.assemble(raw, needs, Some(labels.clone()))?;
-        if let Some(holdout) = self.holdout(&train)? {
-            train.selection = Selection::Kept(holdout);
+        let holdout = self.holdout(&train)?;
+        train.selection = holdout.map_or(train.selection, Selection::Kept);
+        train.learn_target_scales(needs);
+        if let Some(holdout) = holdout {
             let test = Some(DataSet {
                 selection: Selection::Held(holdout),
                 ..train.clone()
@@ -57,7 +61,11 @@ impl DataOptions {
             return Ok(Splits { train, test: None });
         };
         let needs = &train.needs(needs);
-        let raw = read_test(Request { needs, ..request })?;
+        let raw = read_test(Request {
+            needs,
+            trains: false,
+            ..request
+        })?;
         let labels = raw
             .labels
             .as_ref()
@@ -73,6 +81,7 @@ impl DataOptions {
             options: self,
             needs,
             labelled: true,
+            trains: false,
         })
     }
 
@@ -82,6 +91,7 @@ impl DataOptions {
             options: self,
             needs,
             labelled: false,
+            trains: false,
         })
     }
 
@@ -187,6 +197,7 @@ impl DataOptions {
         let RawSplit {
             origin,
             columns,
+            notes,
             mut warnings,
             ..
         } = raw;
@@ -205,10 +216,9 @@ impl DataOptions {
                 "{origin} has {rows} samples but {count} {what}"
             );
         }
-        ensure!(
-            columns.is_some() || (self.ignore.is_empty() && self.decimal.is_none()),
-            "--ignore and --decimal are for tables, and {origin} is not one"
-        );
+        if columns.is_none() {
+            self.check_no_table_is_needed(&origin, needs)?;
+        }
         let class_names = labels
             .as_ref()
             .and_then(|labels| labels.class_names.clone());
@@ -217,6 +227,11 @@ impl DataOptions {
             warnings.push(CHANNELS_UNUSED.into());
         }
         let preparation = self.preparation_for(&raw.inputs[0], needs);
+        let encoding = columns.as_ref().and_then(|it| it.encoding.as_ref());
+        ensure!(
+            !(encoding.is_some_and(|it| it.standardized) && preparation.scales()),
+            "--scale, --mean and --std do not go with --standardize"
+        );
         let inputs = fit_inputs(&raw.inputs, needs, &preparation, &mut warnings)
             .with_context(|| format!("cannot use {origin}"))?;
         let selection = Selection::All(rows);
@@ -241,8 +256,28 @@ impl DataOptions {
             class_names,
             preparation,
             selection,
+            notes,
             warnings,
         })
+    }
+
+    fn check_no_table_is_needed(&self, origin: &str, needs: &Needs) -> Result<()> {
+        ensure!(
+            self.ignore.is_empty() && self.decimal.is_none(),
+            "--ignore and --decimal are for tables, and {origin} is not one"
+        );
+        ensure!(
+            self.categorical.is_empty() && !self.standardize,
+            "--categorical and --standardize are for tables, and {origin} is not one"
+        );
+        let columns = needs.schema.as_ref().and_then(|it| it.columns.as_ref());
+        let encoding = columns.and_then(|it| it.encoding.as_ref());
+        ensure!(
+            encoding.is_none_or(Encoding::is_plain),
+            "the model was trained on a table whose columns were encoded or standardized, and \
+             {origin} is not a table"
+        );
+        Ok(())
     }
 
     fn preparation_for(&self, input: &RawInput, needs: &Needs) -> Preparation {

@@ -40,6 +40,12 @@ pub struct DataOptions {
     /// Columns of a table to leave out
     #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
     pub(super) ignore: Vec<String>,
+    /// Columns of a table to read as categories, whatever they hold [default: those with text]
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
+    pub(super) categorical: Vec<String>,
+    /// Give a table's numbers and regression targets a mean of 0 and a standard deviation of 1
+    #[arg(long, alias = "standardise")]
+    pub(super) standardize: bool,
     /// The decimal mark of a table [default: judged from its numbers]
     #[arg(long, value_enum)]
     pub(super) decimal: Option<Decimal>,
@@ -100,6 +106,20 @@ impl DataOptions {
     #[must_use]
     pub fn ignore(mut self, columns: &[&str]) -> Self {
         self.ignore = columns.iter().map(|&column| column.into()).collect();
+        self
+    }
+
+    /// Reads these columns of a table as categories, whatever they hold.
+    #[must_use]
+    pub fn categorical(mut self, columns: &[&str]) -> Self {
+        self.categorical = columns.iter().map(|&column| column.into()).collect();
+        self
+    }
+
+    /// Gives a table's numbers and regression targets a mean of 0 and a standard deviation of 1.
+    #[must_use]
+    pub fn standardize(mut self) -> Self {
+        self.standardize = true;
         self
     }
 

@@ -129,6 +129,11 @@ impl Preparation {
         self.crop.or(self.resize).map(Size::sides)
     }
 
+    /// Whether an option sets the scale of the numbers.
+    pub fn scales(&self) -> bool {
+        self.scale.is_some() || !self.mean.is_empty() || !self.std.is_empty()
+    }
+
     /// These options, with the gaps filled from those that a model was trained with.
     pub fn or(&self, remembered: &Self) -> Self {
         let either = |own: &[f32], other: &[f32]| if own.is_empty() { other } else { own }.to_vec();

@@ -8,6 +8,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::array::Array;
 use super::bytes::Spool;
+use super::encoding::EncodedRows;
 use super::excerpt;
 use super::image::ImageFiles;
 use super::number::{ByteOrder, Element};
@@ -25,6 +26,8 @@ pub struct Request<'a> {
     pub needs: &'a Needs,
     /// If this is false, labels that are missing or unreadable are no error.
     pub labelled: bool,
+    /// Whether it is a training split, which a table's encoding may be learnt from.
+    pub trains: bool,
 }
 
 pub fn refuse_label_option(request: Request, data: &str) -> Result<()> {
@@ -41,6 +44,8 @@ pub struct RawSplit {
     pub inputs: Vec<RawInput>,
     pub labels: Option<RawLabels>,
     pub columns: Option<Columns>,
+    /// What was done to the columns.
+    pub notes: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -51,6 +56,7 @@ impl RawSplit {
             inputs,
             labels,
             columns: None,
+            notes: Vec::new(),
             warnings: Vec::new(),
         }
     }
@@ -61,6 +67,8 @@ pub enum RawInput {
     /// Numbers, with their channel order where the format fixes it.
     Array(Array, Option<Channels>),
     Files(Arc<ImageFiles>),
+    /// A table that has categories or gaps, or is standardized.
+    Table(Arc<EncodedRows>),
 }
 
 impl RawInput {
@@ -68,6 +76,7 @@ impl RawInput {
         match self {
             Self::Array(array, _) => array.rows(),
             Self::Files(files) => files.len(),
+            Self::Table(table) => table.rows(),
         }
     }
 }

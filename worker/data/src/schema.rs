@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::encoding::Encoding;
 use super::preparation::{Channels, Preparation};
 
 /// What the targets mean.
@@ -113,6 +114,8 @@ pub struct Schema {
 pub struct Columns {
     pub features: Vec<String>,
     pub labels: Vec<String>,
+    /// A run folder of version 1 has none.
+    pub encoding: Option<Encoding>,
 }
 
 impl Schema {

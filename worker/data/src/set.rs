@@ -1,11 +1,13 @@
 //! A split of a data set, fitted to a model.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
+use super::encoding::{Moments, Scale};
 use super::holdout::Selection;
 use super::labels::{Labels, Target};
 use super::number::Sample;
@@ -33,6 +35,7 @@ pub struct DataSet {
     pub(super) class_names: Option<Vec<String>>,
     pub(super) preparation: Preparation,
     pub(super) selection: Selection,
+    pub(super) notes: Vec<String>,
     pub(super) warnings: Vec<String>,
 }
 
@@ -119,6 +122,11 @@ impl DataSet {
         &self.warnings
     }
 
+    /// What was done to a table's columns, in a line for each thing.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
     /// A sample's row in its file or files, from 0.
     pub fn row(&self, index: usize) -> usize {
         self.selection.row(index)
@@ -150,7 +158,8 @@ impl DataSet {
     }
 
     /// Copies the chosen samples' class indices or values to the start of `out`, and zeroes the
-    /// rest. Panics if the data has no labels or no such sample, or if `out` is too short.
+    /// rest. Only `f32` values are standardized; other types get them as they are stored.
+    /// Panics if the data has no labels or no such sample, or if `out` is too short.
     pub fn copy_targets<T: Sample>(
         &self,
         rows: impl IntoIterator<Item = usize>,
@@ -160,9 +169,57 @@ impl DataSet {
         for index in rows {
             let (sample, rest) = out.split_at_mut(labels.width());
             labels.copy_row(self.selection.row(index), sample);
+            let values = T::as_f32(sample).unwrap_or_default();
+            for (value, scale) in values.iter_mut().zip(self.target_scales()) {
+                *value = scale.standardize(*value);
+            }
             out = rest;
         }
         out.fill(T::default());
+    }
+
+    /// A model's outputs for whole samples, in the labels' units if those were standardized.
+    pub fn in_label_units<'a>(&self, outputs: &'a [f32]) -> Cow<'a, [f32]> {
+        match self.target_scales() {
+            [] => outputs.into(),
+            scales => (outputs.iter().zip(scales.iter().cycle()))
+                .map(|(&output, scale)| scale.restore(output))
+                .collect(),
+        }
+    }
+
+    fn target_scales(&self) -> &[Scale] {
+        let encoding = self.columns.as_ref().and_then(|it| it.encoding.as_ref());
+        encoding.map_or(&[], |encoding| &encoding.target_scales)
+    }
+
+    /// Settles the scale of a training split's targets. A model keeps the one that it was trained
+    /// with for as long as it predicts the same columns.
+    pub(super) fn learn_target_scales(&mut self, needs: &Needs) {
+        let (Some(labels), Some(columns)) = (&self.labels, &mut self.columns) else {
+            return;
+        };
+        let Some(encoding) = columns.encoding.as_mut().filter(|it| it.standardized) else {
+            return;
+        };
+        let Target::Values(width) = labels.target else {
+            return encoding.target_scales.clear();
+        };
+        let before = needs.schema.as_ref().and_then(|it| it.columns.as_ref());
+        if encoding.target_scales.is_empty() || before.is_none_or(|it| it.labels != columns.labels)
+        {
+            let (mut moments, mut values) = (vec![Moments::default(); width], vec![0.0; width]);
+            for index in 0..self.selection.len() {
+                labels.copy_row(self.selection.row(index), &mut values);
+                (moments.iter_mut().zip(&values)).for_each(|(sums, &value)| sums.add(value));
+            }
+            encoding.target_scales = moments.into_iter().filter_map(Moments::scale).collect();
+        }
+        self.notes.push(format!(
+            "{}: standardized for the training loss; test scores and predictions are in the \
+             table's units",
+            super::listed(&columns.labels)
+        ));
     }
 
     /// What a run folder should remember of this data.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::array::Array;
+use super::encoding::EncodedRows;
 use super::image::{ImageFiles, Transform};
 use super::number::Sample;
 use super::preparation::{Channels, Preparation};
@@ -17,6 +18,7 @@ pub enum Reader {
     /// The array's samples are images, with their channels last.
     Images(Array, Transform),
     Files(Arc<ImageFiles>, Transform),
+    Table(Arc<EncodedRows>),
 }
 
 #[derive(Clone)]
@@ -44,6 +46,7 @@ impl Supply {
     fn copy_as_stored<T: Sample>(&self, row: usize, out: &mut [T]) -> Result<()> {
         match &self.reader {
             Reader::Plain(array) => array.copy_row(row, out),
+            Reader::Table(table) => table.copy_row(row, out),
             Reader::Images(array, transform) => transform.apply(&array.sample(row), 1.0, out)?,
             Reader::Files(files, transform) => {
                 let picture = files.decode(row)?;
@@ -65,6 +68,7 @@ impl Supply {
         match &self.reader {
             Reader::Plain(array) | Reader::Images(array, _) => array.checksum(),
             Reader::Files(files, _) => files.checksum(),
+            Reader::Table(table) => table.checksum(),
         }
     }
 }

@@ -1,5 +1,14 @@
 //! How messages show names and shapes.
 
+/// Where the built-in jobs stop.
+pub const USE_A_JOB: &str = "For text that needs a tokenizer, or other inputs that need code of \
+                             their own, train with popdist.torch.Job (docs/job.md)";
+
+/// `1 row`, `2 rows`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Names for a message: the first few, and a count of the rest.
 pub fn listed<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     listed_up_to(40, names)

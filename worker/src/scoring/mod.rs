@@ -134,7 +134,9 @@ impl<'a> Scorer<'a> {
                 let row = data.row(sample);
                 match target {
                     Target::Classes(_) => tally.add_class(row, output, labels[0] as usize),
-                    Target::Values(_) => tally.add_values(row, output, &labels),
+                    Target::Values(_) => {
+                        tally.add_values(row, &data.in_label_units(output), &labels)
+                    }
                     _ => tally.add_several(row, output, &labels, *class_stride),
                 }
             }

@@ -6,7 +6,7 @@ use super::*;
 
 const CLEAN: &str = "größe,b,label\n1.5,-2,café\n1234.25,4,\"x, y\"\n0.125,6,café\n";
 
-fn table(content: impl AsRef<[u8]>, more: &str) -> anyhow::Result<DataSet> {
+pub fn table(content: impl AsRef<[u8]>, more: &str) -> anyhow::Result<DataSet> {
     training_split(Folder::new().write("table.csv", content), more)
 }
 
@@ -79,12 +79,12 @@ fn the_label_column_is_found_by_name() {
 #[test]
 fn a_bad_cell_is_named_by_row_and_column() {
     for (row, words) in [
-        (",4,1", &["row 4, column 1 (a) is empty"][..]),
+        ("3,4,", &["row 4, column 3 (y) is empty"][..]),
         (
             "3,abc,1",
             &["row 4, column 2 (b)", "\"abc\" is not a number"],
         ),
-        ("3,NaN,1", &["row 4, column 2 (b)"]),
+        ("3,inf,1", &["row 4, column 2 (b)"]),
         ("3,1e39,1", &["row 4, column 2 (b)", "too large"]),
         ("3,4", &["row 4, column 3 (y) is empty"]),
         ("3,4,n/a", &["row 4, column 3 (y)", "--task classification"]),
@@ -93,10 +93,7 @@ fn a_bad_cell_is_named_by_row_and_column() {
     ] {
         assert_refused(table(format!("a,b,y\n1,2,0\n\n{row}\n5,6,1\n"), ""), words);
     }
-    assert_refused(
-        table("a,b,y\n,,0\n1,2,0\n3,4,1\n", ""),
-        &["row 2, column 1"],
-    );
+    assert_eq!(table("a,b,y\n,,0\n1,2,0\n3,4,1\n", "").unwrap().len(), 3);
     assert_refused(table("a,b,y\n", ""), &["no rows"]);
     assert_eq!(
         samples::<f32>(

@@ -1,6 +1,7 @@
 //! Matching a file's samples to one input of a model.
 
 mod images;
+mod table;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -37,6 +38,7 @@ impl Fit<'_> {
             RawInput::Array(array, order) => {
                 (self.array(array, *order)?, array.element() == Element::U8)
             }
+            RawInput::Table(rows) => (self.table(rows)?, false),
             RawInput::Files(files) => {
                 let (transform, shape) = self.transform(
                     self.preparation.size().or(self.model_size()),

@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::listed;
 use crate::raw::Request;
 use crate::schema::Columns;
+use crate::wording::{excerpt, listed};
 
+pub const COLUMNS_MAX: usize = 1 << 20;
 /// The names that mark a column as the label, in order of preference.
 const LABEL_NAMES: [&str; 4] = ["label", "target", "class", "y"];
 
@@ -30,7 +31,7 @@ fn key_letters(name: &str) -> impl Iterator<Item = char> {
         .flat_map(char::to_lowercase)
 }
 
-fn remembered(request: Request<'_>) -> Option<&Columns> {
+pub fn remembered(request: Request<'_>) -> Option<&Columns> {
     request.needs.schema.as_ref()?.columns.as_ref()
 }
 
@@ -100,7 +101,22 @@ impl Choice {
         Columns {
             features: names(&self.features),
             labels: names(&self.labels),
+            encoding: None,
         }
+    }
+
+    /// The columns that are read.
+    pub fn used(&self) -> impl Iterator<Item = usize> {
+        self.features.iter().chain(&self.labels).copied()
+    }
+
+    /// A cell, as messages name it.
+    pub fn place(&self, row: usize, column: usize) -> String {
+        let name = match self.names.get(column).filter(|name| !name.is_empty()) {
+            Some(name) => format!(" ({})", excerpt(name)),
+            None => String::new(),
+        };
+        format!("row {row}, column {}{name}", column + 1)
     }
 
     /// The columns with just this name, or else those with one like it.
@@ -119,7 +135,7 @@ impl Choice {
         }
     }
 
-    fn require(&self, name: &str, option: &str) -> Result<usize> {
+    pub fn require(&self, name: &str, option: &str) -> Result<usize> {
         match self.find(name.trim())[..] {
             [column] => Ok(column),
             [] => bail!(
@@ -215,7 +231,7 @@ impl Choice {
             match (column, name.as_str()) {
                 _ if self.labels.contains(&column) || ignored.contains(&column) => {}
                 // This is how pandas and R save their row numbers.
-                (0, "" | "Unnamed: 0") => {}
+                (0, "" | "Unnamed: 0") | (_, "__index_level_0__") => {}
                 (_, "") => self.unnamed.push(column),
                 _ => self.features.push(column),
             }

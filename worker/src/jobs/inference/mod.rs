@@ -88,6 +88,9 @@ impl CommonOptions {
             }
         };
         instance.console.note(data.describe());
+        for note in data.notes() {
+            instance.console.note(format_args!("  {note}"));
+        }
         data.warnings()
             .iter()
             .for_each(|warning| instance.console.warn(warning));

@@ -14,7 +14,7 @@ use poprun_runtime::InferenceSession;
 use super::progress::Progress;
 use super::writer::{Content, Format, Writer, row_bytes};
 use super::{CommonOptions, Loaded};
-use crate::data::{DataOptions, Task, listed};
+use crate::data::{DataOptions, DataSet, Task, listed};
 use crate::jobs::instance::Instance;
 use crate::scoring::{self, Classifier, Column, Ending, Runner};
 
@@ -144,7 +144,7 @@ pub fn run(options: &Options, instance: &Instance) -> Result<()> {
         runner.run(shard(&round, topology), |step, session| {
             progress.advance(step.len());
             communicator.check()?;
-            keep_rows(session, step.len(), &columns, &mut blocks)
+            keep_rows(session, step.len(), &columns, &data, &mut blocks)
         })?;
         match &mut writer {
             Some(writer) => write_round(writer, &round, &columns, &mut blocks, communicator)?,
@@ -177,11 +177,18 @@ fn keep_rows(
     session: &InferenceSession,
     rows: usize,
     columns: &[Column],
+    data: &DataSet,
     blocks: &mut [Vec<u8>],
 ) -> Result<()> {
-    for (column, block) in columns.iter().zip(blocks) {
+    for (index, (column, block)) in columns.iter().zip(blocks).enumerate() {
         let bytes: &[u8] = match column.integer {
             true => bytemuck::cast_slice(session.anchor_slice::<i64>(column.tensor)?),
+            // The first output is the one that was trained.
+            false if index == 0 => {
+                let values = &data.in_label_units(session.anchor_slice(column.tensor)?);
+                block.extend_from_slice(bytemuck::cast_slice(&values[..rows * column.width()]));
+                continue;
+            }
             false => bytemuck::cast_slice(session.anchor_slice::<f32>(column.tensor)?),
         };
         block.extend_from_slice(&bytes[..rows * row_bytes(column)]);

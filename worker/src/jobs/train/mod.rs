@@ -177,6 +177,9 @@ impl<'a> Run<'a> {
 fn introduce_data(instance: &Instance, data: &Splits) {
     let console = instance.console;
     console.note(format_args!("data   {}", data.train.describe()));
+    for note in data.train.notes() {
+        console.note(format_args!("       {note}"));
+    }
     let splits = [&data.train].into_iter().chain(&data.test);
     let warnings: std::collections::BTreeSet<_> =
         splits.flat_map(|split| split.warnings()).collect();

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 
-use super::records::{COLUMNS_MAX, Record, Records};
+use super::records::{Record, Records};
 use crate::decimal::{is_number, truth_value};
+use crate::table::columns::COLUMNS_MAX;
 
 /// Where two fit equally well, the later wins: commas also occur inside numbers.
 const SEPARATORS: [char; 4] = [',', '|', ';', '\t'];
@@ -51,9 +52,16 @@ impl<'a> Layout<'a> {
             .take(start + usize::from(has_header))
             .for_each(drop);
         let header = has_header.then(|| first.cells.iter().map(|cell| cell.to_string()).collect());
+        // With no header, the last column may be empty in the first rows.
+        let widths = sample[start..]
+            .iter()
+            .map(|it| it.cells.len().min(first.width));
         Ok(Self {
+            width: match header {
+                Some(_) => first.cells.len(),
+                None => widths.max().unwrap_or(1),
+            },
             header,
-            width: first.cells.len(),
             rows,
         })
     }

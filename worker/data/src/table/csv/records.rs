@@ -1,41 +1,27 @@
-//! A table's bytes as text, and that text as rows of cells.
+//! A table's text as rows of cells.
 //!
 //! The usual CSV crates end a cell at a separator inside ` "a, b"`, because of the space before
 //! the quote, and accept a quote that never closes. People's tables have both.
 
 use std::borrow::Cow;
-use std::io::{BufRead, BufReader};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::bytes::{Bytes, Spool};
+use crate::table::cell::is_padding;
+use crate::table::columns::COLUMNS_MAX;
 
-pub const COLUMNS_MAX: usize = 1 << 20;
-
-/// The file in UTF-8, with no byte-order mark.
-pub fn to_utf8(file: &Bytes) -> Result<Bytes> {
-    if poprun_text::is_utf8(file) {
-        let mark = file.strip_prefix("\u{feff}".as_bytes());
-        return Ok(file.skip(file.len() - mark.unwrap_or(file).len()));
-    }
-    let mut spool = Spool::default();
-    let mut text = BufReader::with_capacity(1 << 16, poprun_text::reader(file));
-    while let piece @ [_, ..] = text.fill_buf()? {
-        spool.push(piece)?;
-        let length = piece.len();
-        text.consume(length);
-    }
-    spool.finish()
-}
-
+#[derive(Default)]
 pub struct Record<'a> {
     /// The row that a spreadsheet would show it in, from 1.
     pub row: usize,
     /// Without padding or quotes, and without the empty cells at the end.
     pub cells: Vec<Cow<'a, str>>,
+    /// The count of cells, empty ones included.
+    pub width: usize,
 }
 
 impl Record<'_> {
+    #[inline]
     pub fn cell(&self, column: usize) -> &str {
         self.cells.get(column).map_or("", |cell| cell)
     }
@@ -65,31 +51,67 @@ impl<'a> Records<'a> {
         }
     }
 
-    fn record(&mut self) -> Result<Record<'a>> {
+    /// Whether any cell could hold a point or a comma.
+    pub fn may_have_decimal_marks(&self) -> bool {
+        let comma = if self.separator == ',' { '"' } else { ',' };
+        self.rest.contains('.') || self.rest.contains(comma)
+    }
+
+    /// Reads the next row into `record`, unless the text has ended.
+    pub fn read(&mut self, record: &mut Record<'a>) -> Result<bool> {
+        while !self.rest.is_empty() {
+            self.read_row(record).inspect_err(|_| self.rest = "")?;
+            if !record.cells.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn read_row(&mut self, Record { row, cells, width }: &mut Record<'a>) -> Result<()> {
         self.row += 1;
-        let mut cells = Vec::new();
+        *row = self.row;
+        cells.clear();
         for column in 1.. {
             ensure!(
                 column <= COLUMNS_MAX,
-                "row {} has over {COLUMNS_MAX} cells",
-                self.row
+                "row {row} has over {COLUMNS_MAX} cells"
             );
+            let cell = match self.plain_cell() {
+                Some(cell) => cell.into(),
+                None => self.cell(column)?,
+            };
             // Empty cells take room only once a filled one follows them.
-            let cell = self.cell(column)?;
             if !cell.is_empty() {
-                cells.resize(column - 1, Cow::Borrowed(""));
+                while cells.len() + 1 < column {
+                    cells.push("".into());
+                }
                 cells.push(cell);
             }
-            match self.rest.strip_prefix(self.separator) {
-                Some(rest) => self.rest = rest,
-                None => break,
+            *width = column;
+            let mut letters = self.rest.chars();
+            if letters.next() != Some(self.separator) {
+                break;
             }
+            self.rest = letters.as_str();
         }
         self.rest = self.rest.strip_prefix('\r').unwrap_or(self.rest);
         self.rest = self.rest.strip_prefix('\n').unwrap_or(self.rest);
-        Ok(Record {
-            row: self.row,
-            cells,
+        Ok(())
+    }
+
+    /// Takes a cell of ASCII letters with no space or quote, as most are, without decoding it.
+    #[inline]
+    fn plain_cell(&mut self) -> Option<&'a str> {
+        let is_separator = |byte: u8| u32::from(byte) == u32::from(self.separator);
+        let is_plain = |byte: u8| (b'#'..=b'~').contains(&byte) && !is_separator(byte);
+        let bytes = self.rest.as_bytes();
+        let end = bytes.iter().position(|&byte| !is_plain(byte))?;
+        let next = bytes[end];
+        (next.is_ascii() && is_separator(next) || matches!(next, b'\n' | b'\r')).then(|| {
+            let cell;
+            (cell, self.rest) = self.rest.split_at(end);
+            cell
         })
     }
 
@@ -143,21 +165,8 @@ impl<'a> Iterator for Records<'a> {
     type Item = Result<Record<'a>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while !self.rest.is_empty() {
-            match self.record() {
-                Ok(record) if record.cells.is_empty() => {}
-                Ok(record) => return Some(Ok(record)),
-                Err(error) => {
-                    self.rest = "";
-                    return Some(Err(error));
-                }
-            }
-        }
-        None
+        let mut record = Record::default();
+        let is_read = self.read(&mut record);
+        is_read.map(|it| it.then_some(record)).transpose()
     }
-}
-
-/// Spaces, and the invisible marks that joined or old files carry.
-fn is_padding(letter: char) -> bool {
-    letter.is_whitespace() || matches!(letter, '\u{feff}' | '\u{200b}' | '\u{1a}')
 }

@@ -1,0 +1,83 @@
+//! One pass over a table's rows, whatever their format, into a spool.
+
+use anyhow::{Result, bail, ensure};
+
+use super::cell::Cell;
+use super::columns::Choice;
+use super::feature::Feature;
+use super::label::LabelColumns;
+use crate::bytes::Spool;
+use crate::decimal::Decimal;
+use crate::raw::Request;
+
+pub struct Scan<'a> {
+    choice: &'a Choice,
+    decimal: Option<Decimal>,
+    pub features: Vec<Feature>,
+    pub labels: LabelColumns,
+    /// What [`Feature::take`] gave for each cell.
+    pub cells: Spool,
+    pub rows: usize,
+    pub warnings: Vec<String>,
+    row_bytes: Vec<[u8; 4]>,
+}
+
+/// Gives every row of a table to [`Scan::row`]. It may be called twice.
+pub type Feed<'a> = &'a dyn Fn(&mut Scan) -> Result<()>;
+
+impl<'a> Scan<'a> {
+    /// Reads the table once, or twice if a column's first cells were not like the rest.
+    pub fn run(
+        choice: &'a Choice,
+        decimal: Option<Decimal>,
+        features: &[Feature],
+        request: Request,
+        feed: Feed,
+    ) -> Result<Self> {
+        let pass = |features: Vec<Feature>, labels_are_names| {
+            let mut scan = Self {
+                choice,
+                decimal,
+                row_bytes: vec![[0; 4]; features.len()],
+                features,
+                labels: LabelColumns::new(choice.labels.len(), request, labels_are_names),
+                cells: Spool::default(),
+                rows: 0,
+                warnings: Vec::new(),
+            };
+            feed(&mut scan).map(|()| scan)
+        };
+        let mut scan = pass(features.into(), false)?;
+        ensure!(scan.rows > 0, "it has a header and no rows");
+        if scan.features.iter().any(Feature::was_misread) || scan.labels.were_misread() {
+            let starts = scan.features.iter().zip(features);
+            let settled = starts.map(|(read, start)| read.settle(start.clone()));
+            let (settled, labels_are_names) = (settled.collect(), scan.labels.are_names());
+            drop(scan);
+            scan = pass(settled, labels_are_names)?;
+        }
+        let faults = scan.features.iter().zip(&choice.features);
+        let faults =
+            faults.filter_map(|(it, &column)| Some((it.numbers.fault.0.as_ref()?, column)));
+        if let Some((fault, column)) = faults.min_by_key(|(fault, _)| fault.row) {
+            bail!("{}{}", choice.place(fault.row, column), fault.problem);
+        }
+        Ok(scan)
+    }
+
+    /// Takes the row that messages call `row`. `cell` gives the cell of a column.
+    #[inline]
+    pub fn row<'c>(&mut self, row: usize, cell: impl Fn(usize) -> Cell<'c>) -> Result<()> {
+        let features = self.features.iter_mut().zip(&self.choice.features);
+        for ((feature, &column), bytes) in features.zip(&mut self.row_bytes) {
+            let cell = cell(column);
+            let value = feature.take(row, cell, cell.meaning(self.decimal));
+            *bytes = value.to_le_bytes();
+        }
+        for (index, &column) in self.choice.labels.iter().enumerate() {
+            self.labels.take(row, index, cell(column), self.decimal)?;
+        }
+        self.rows += 1;
+        self.cells.push(self.row_bytes.as_flattened())
+    }
+}
