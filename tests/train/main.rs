@@ -23,3 +23,4 @@ mod report;
 mod restart;
 mod resume;
 mod same_bits;
+mod tables;

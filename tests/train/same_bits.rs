@@ -162,3 +162,32 @@ fn fashion_mnist_mlp_in_both_precisions() {
 fn fashion_mnist_cnn() {
     assert!(fashion_mnist_accuracy("--model cnn") >= 0.885);
 }
+
+#[test]
+fn augmented_files_on_any_layout_and_across_a_resume() {
+    let sandbox = Sandbox::new();
+    let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/worker/tests/data/fixtures");
+    for code in 2..=8 {
+        let (class, name) = (
+            sandbox.path(&format!("images/{}", code % 2)),
+            format!("orientation_{code}.jpg"),
+        );
+        fs::create_dir_all(&class).unwrap();
+        fs::copy(format!("{fixtures}/{name}"), class.join(name)).unwrap();
+    }
+    let line = |layout: &str, more: &str| {
+        let job = "--data images --resize 10 --crop 8 --batch-size 1 --gradient-accumulation 2";
+        format!("--num-replicas 3 {layout} train --json {job} --epochs 3 {more}")
+    };
+    let run = |layout, more| hash(&sandbox.result(&line(layout, more)));
+    let expected = run("--threads 1", "--augment flip,crop");
+    assert_eq!(run("-n 2 --threads 2", "--augment crop,flip"), expected);
+    assert_ne!(run("", "--augment flip"), expected);
+    run("-n 3", "--augment flip,crop --output run --max-steps 3");
+    let changed = sandbox.run(&line("", "--output run --resume"));
+    changed.fails_once_with("augmentation was crop,flip");
+    assert_eq!(
+        run("", "--augment flip,crop --output run --resume"),
+        expected
+    );
+}

@@ -178,6 +178,14 @@ impl Array {
         self.copy_axes(self.row_bytes(row), &self.runs, out);
     }
 
+    /// A sample's numbers, if they are bytes that lie side by side.
+    pub fn plain_bytes(&self, row: usize) -> Option<&[u8]> {
+        match (self.element, &self.runs[..]) {
+            (Element::U8, &[Axis { length, stride: 1 }]) => Some(&self.row_bytes(row)[..length]),
+            _ => None,
+        }
+    }
+
     /// One number of a sample, counted in C order.
     pub fn get(&self, row: usize, mut index: usize) -> f64 {
         let (mut offset, mut value) = (0, [0.0]);

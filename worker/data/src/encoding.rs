@@ -88,11 +88,10 @@ impl Moments {
         self.squares += offset * offset;
     }
 
-    /// The scale of the values, if there are any.
-    pub fn scale(self) -> Option<Scale> {
-        let count = self.count as f64;
-        let offset = self.sum / count;
-        let std = (self.squares / count - offset * offset).sqrt() as f32;
+    /// The scale of a column of `rows` cells, whose gaps have the mean, unless it has only gaps.
+    pub fn scale(self, rows: usize) -> Option<Scale> {
+        let offset = self.sum / self.count as f64;
+        let std = ((self.squares - self.sum * offset) / rows as f64).sqrt() as f32;
         (self.count > 0).then_some(Scale {
             mean: (self.origin + offset) as f32,
             std: if std.is_normal() { std } else { 1.0 },

@@ -10,6 +10,7 @@
 #[doc(hidden)]
 pub mod arguments;
 mod array;
+mod augment;
 #[doc(hidden)]
 pub mod bytes;
 mod catalog;
@@ -21,6 +22,7 @@ mod fit;
 pub mod formats;
 mod holdout;
 mod image;
+mod input;
 mod labels;
 #[doc(hidden)]
 pub mod listing;
@@ -34,9 +36,12 @@ mod set;
 mod source;
 mod supply;
 mod table;
+mod targets;
 mod unpacked;
 mod wording;
 
+#[doc(hidden)]
+pub use augment::Augment;
 pub use decimal::Decimal;
 #[doc(hidden)]
 pub use labels::IGNORED;

@@ -12,6 +12,7 @@ use super::preparation::{Channels, Preparation};
 use super::raw::{RawInput, RawLabels, RawSplit, Request};
 use super::schema::{Needs, OwnScaling, Schema, Task};
 use super::set::{DataSet, Input};
+use super::targets;
 
 const SCALED_TWICE: &str = "the pixels are divided by 255, and the model scales them down again: \
                             if it takes 0 to 255, give --scale 1";
@@ -49,7 +50,7 @@ impl DataOptions {
         let mut train = self.assemble(raw, needs, Some(labels.clone()))?;
         let holdout = self.holdout(&train)?;
         train.selection = holdout.map_or(train.selection, Selection::Kept);
-        train.learn_target_scales(needs);
+        targets::learn_scales(&mut train, needs);
         if let Some(holdout) = holdout {
             let test = Some(DataSet {
                 selection: Selection::Held(holdout),
@@ -235,6 +236,8 @@ impl DataOptions {
         let inputs = fit_inputs(&raw.inputs, needs, &preparation, &mut warnings)
             .with_context(|| format!("cannot use {origin}"))?;
         let selection = Selection::All(rows);
+        let label_shape = raw.labels.iter().flat_map(|raw| raw.array.shape());
+        let has_label_maps = label_shape.filter(|&axis| axis > 1).count() > 1;
         let is_divided = preparation.scale.is_none()
             && inputs.iter().any(|input| input.supply.scaling.divides());
         match needs.own_scaling {
@@ -256,6 +259,9 @@ impl DataOptions {
             class_names,
             preparation,
             selection,
+            has_label_maps,
+            augmentation: None,
+            threads: 1,
             notes,
             warnings,
         })

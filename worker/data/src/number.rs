@@ -43,7 +43,7 @@ impl Element {
 }
 
 /// A number type that samples can be copied into. Other crates cannot implement it.
-pub trait Sample: Copy + Default + Convert {}
+pub trait Sample: Copy + Default + Send + Convert {}
 
 /// It is not exported, which seals [`Sample`].
 pub trait Convert: Sized {

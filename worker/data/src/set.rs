@@ -4,25 +4,17 @@ use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
-use super::encoding::{Moments, Scale};
+use super::augment::{Augment, Augmentation, Draw};
+use super::encoding::Scale;
 use super::holdout::Selection;
+pub use super::input::Input;
 use super::labels::{Labels, Target};
 use super::number::Sample;
-use super::preparation::{Channels, Preparation};
+use super::preparation::Preparation;
 use super::schema::{Columns, InputNeed, Needs, Schema, Task};
-use super::supply::Supply;
-
-/// One input of a model, with the data that feeds it.
-#[derive(Clone)]
-pub struct Input {
-    pub(super) name: String,
-    pub(super) shape: Vec<usize>,
-    pub(super) channels: Option<Channels>,
-    pub(super) supply: Supply,
-}
 
 /// Samples that can be copied out in any order. It is never empty.
 #[derive(Clone)]
@@ -35,6 +27,10 @@ pub struct DataSet {
     pub(super) class_names: Option<Vec<String>>,
     pub(super) preparation: Preparation,
     pub(super) selection: Selection,
+    /// Whether a sample's labels have several axes, as a mask or an image has.
+    pub(super) has_label_maps: bool,
+    pub(super) augmentation: Option<Augmentation>,
+    pub(super) threads: usize,
     pub(super) notes: Vec<String>,
     pub(super) warnings: Vec<String>,
 }
@@ -144,16 +140,57 @@ impl DataSet {
         &self,
         input: usize,
         rows: impl IntoIterator<Item = usize>,
-        mut out: &mut [T],
+        out: &mut [T],
     ) -> Result<()> {
+        let rows = (rows.into_iter()).map(|index| (self.row(index), Draw::default()));
+        self.inputs[input].copy_rows(rows, self.threads, out)
+    }
+
+    /// [`Self::copy_inputs`], with the augmentation that the samples get in this epoch.
+    #[doc(hidden)]
+    pub fn copy_training_inputs<T: Sample>(
+        &self,
+        input: usize,
+        epoch: u64,
+        rows: impl Iterator<Item = usize>,
+        out: &mut [T],
+    ) -> Result<()> {
+        let draw = |row| self.augmentation.map(|it| it.draw(epoch, row));
+        let rows = rows.map(|index| self.row(index));
+        let rows = rows.map(|row| (row, draw(row).unwrap_or_default()));
+        self.inputs[input].copy_rows(rows, self.threads, out)
+    }
+
+    /// Whether an input's training samples take far longer than a copy.
+    #[doc(hidden)]
+    pub fn is_slow(&self, input: usize) -> bool {
         let input = &self.inputs[input];
-        let width = input.shape.iter().product();
-        for index in rows {
-            let (sample, rest) = out.split_at_mut(width);
-            input.supply.copy_row(self.selection.row(index), sample)?;
-            out = rest;
-        }
-        out.fill(T::default());
+        input.supply.is_slow() || (self.augmentation.is_some() && input.is_image())
+    }
+
+    /// Has images decoded and resized on this many threads. The default is the caller's alone.
+    pub fn set_threads(&mut self, threads: usize) {
+        self.threads = threads;
+    }
+
+    /// Makes [`Self::copy_training_inputs`] change the images at random.
+    #[doc(hidden)]
+    pub fn augment(&mut self, changes: &[Augment], seed: u64) -> Result<()> {
+        ensure!(
+            self.inputs.iter().any(Input::is_image),
+            "--augment is for images, and the samples of {} are not",
+            self.origin
+        );
+        ensure!(
+            !self.has_label_maps,
+            "--augment would move the pixels and not their labels. For that, train with \
+             popdist.torch.Job (docs/job.md)"
+        );
+        let (flips, crops) = (
+            changes.contains(&Augment::Flip),
+            changes.contains(&Augment::Crop),
+        );
+        self.augmentation = Some(Augmentation { flips, crops, seed });
         Ok(())
     }
 
@@ -191,35 +228,6 @@ impl DataSet {
     fn target_scales(&self) -> &[Scale] {
         let encoding = self.columns.as_ref().and_then(|it| it.encoding.as_ref());
         encoding.map_or(&[], |encoding| &encoding.target_scales)
-    }
-
-    /// Settles the scale of a training split's targets. A model keeps the one that it was trained
-    /// with for as long as it predicts the same columns.
-    pub(super) fn learn_target_scales(&mut self, needs: &Needs) {
-        let (Some(labels), Some(columns)) = (&self.labels, &mut self.columns) else {
-            return;
-        };
-        let Some(encoding) = columns.encoding.as_mut().filter(|it| it.standardized) else {
-            return;
-        };
-        let Target::Values(width) = labels.target else {
-            return encoding.target_scales.clear();
-        };
-        let before = needs.schema.as_ref().and_then(|it| it.columns.as_ref());
-        if encoding.target_scales.is_empty() || before.is_none_or(|it| it.labels != columns.labels)
-        {
-            let (mut moments, mut values) = (vec![Moments::default(); width], vec![0.0; width]);
-            for index in 0..self.selection.len() {
-                labels.copy_row(self.selection.row(index), &mut values);
-                (moments.iter_mut().zip(&values)).for_each(|(sums, &value)| sums.add(value));
-            }
-            encoding.target_scales = moments.into_iter().filter_map(Moments::scale).collect();
-        }
-        self.notes.push(format!(
-            "{}: standardized for the training loss; test scores and predictions are in the \
-             table's units",
-            super::listed(&columns.labels)
-        ));
     }
 
     /// What a run folder should remember of this data.

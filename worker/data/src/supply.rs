@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::array::Array;
+use super::augment::Draw;
 use super::encoding::EncodedRows;
 use super::image::{ImageFiles, Transform};
 use super::number::Sample;
@@ -28,30 +29,43 @@ pub struct Supply {
 }
 
 impl Supply {
-    pub fn copy_row<T: Sample>(&self, row: usize, out: &mut [T]) -> Result<()> {
+    /// Whether a sample takes far longer than a copy.
+    pub fn is_slow(&self) -> bool {
+        matches!(self.reader, Reader::Images(..) | Reader::Files(..))
+    }
+
+    /// `draw` applies only to a supply that [is slow](Self::is_slow).
+    pub fn copy_row<T: Sample>(&self, row: usize, draw: Draw, out: &mut [T]) -> Result<()> {
         match T::as_f32(out) {
-            Some(floats) => self.copy_scaled(row, floats),
-            None => self.copy_as_stored(row, out),
+            Some(floats) => self.copy_scaled(row, draw, floats),
+            None => self.copy_as_stored(row, draw, out),
         }
     }
 
     /// It is not generic, so its loops are compiled in this crate, which is optimised for speed.
     #[inline(never)]
-    fn copy_scaled(&self, row: usize, out: &mut [f32]) -> Result<()> {
-        self.copy_as_stored(row, out)?;
+    fn copy_scaled(&self, row: usize, draw: Draw, out: &mut [f32]) -> Result<()> {
+        self.copy_as_stored(row, draw, out)?;
         self.scaling.apply(out);
         Ok(())
     }
 
-    fn copy_as_stored<T: Sample>(&self, row: usize, out: &mut [T]) -> Result<()> {
+    fn copy_as_stored<T: Sample>(&self, row: usize, draw: Draw, out: &mut [T]) -> Result<()> {
         match &self.reader {
             Reader::Plain(array) => array.copy_row(row, out),
             Reader::Table(table) => table.copy_row(row, out),
-            Reader::Images(array, transform) => transform.apply(&array.sample(row), 1.0, out)?,
+            Reader::Images(array, transform) => {
+                as_floats(out, |out| {
+                    transform.apply(&array.sample(row), 1.0, draw, out)
+                })?;
+            }
             Reader::Files(files, transform) => {
                 let picture = files.decode(row)?;
-                let done = transform.apply(&picture.pixels, picture.white / 255.0, out);
-                done.with_context(|| format!("cannot use {}", files.path(row).display()))?;
+                let divisor = picture.white / 255.0;
+                as_floats(out, |out| {
+                    transform.apply(&picture.pixels, divisor, draw, out)
+                })
+                .with_context(|| format!("cannot use {}", files.path(row).display()))?;
             }
         }
         Ok(())
@@ -71,6 +85,16 @@ impl Supply {
             Reader::Table(table) => table.checksum(),
         }
     }
+}
+
+fn as_floats<T: Sample>(out: &mut [T], write: impl Fn(&mut [f32]) -> Result<()>) -> Result<()> {
+    if let Some(floats) = T::as_f32(out) {
+        return write(floats);
+    }
+    let mut floats = vec![0.0; out.len()];
+    write(&mut floats)?;
+    (out.iter_mut().zip(floats)).for_each(|(out, value)| *out = T::from_float(value.into()));
+    Ok(())
 }
 
 /// `(value / divisor - mean) / std`, with a mean and a std for each channel.

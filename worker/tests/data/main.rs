@@ -1,6 +1,9 @@
 //! The readers, through the options that a user gives. `make_fixtures.py` wrote `fixtures/`.
 
 mod arrays;
+mod augment;
+mod columns;
+mod formats;
 mod images;
 mod tables;
 
@@ -14,6 +17,10 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/data/fixtures")
         .join(name)
+}
+
+fn table_fixture(name: &str) -> PathBuf {
+    fixture("../table_fixtures").join(name)
 }
 
 #[derive(Parser)]
@@ -30,12 +37,14 @@ fn options(data: impl AsRef<Path>, more: &str) -> DataOptions {
 #[test]
 fn a_program_sets_every_option_without_a_command_line() -> poprun_worker::anyhow::Result<()> {
     let line = "--resize 20x30 --crop 16 --scale 0.5 --mean 0.485,-1 --std 0.229 --channels last \
-                --ignore id,name --decimal comma";
+                --ignore id,name --decimal comma --categorical zip --standardize";
     let sized = DataOptions::at("data").resize("20x30")?.crop(16)?;
     let scaled = sized.scale(0.5)?.mean(&[0.485, -1.0])?.std(&[0.229])?;
     let whole = scaled
         .channels(Channels::Last)
         .ignore(&["id", "name"])
+        .categorical(&["zip"])
+        .standardize()
         .decimal(Decimal::Comma);
     assert_eq!(whole, options("data", line));
     assert_refused(DataOptions::default().resize(0), &["resize cannot be 0"]);

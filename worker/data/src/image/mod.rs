@@ -2,6 +2,7 @@
 
 mod decode;
 mod files;
+mod filter;
 mod transform;
 
 pub use files::{FileList, ImageFiles};

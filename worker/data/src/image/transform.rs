@@ -1,18 +1,18 @@
 //! Resizing, cropping and recolouring one image.
 //!
-//! Resizing is bilinear, with the filter widened when it shrinks, as in Pillow and torchvision.
 //! Only the pixels that survive the crop are computed.
 
 use anyhow::{Result, ensure};
 
+use super::filter::Filters;
 use crate::array::Array;
-use crate::number::Sample;
+use crate::augment::Draw;
 use crate::preparation::{Channels, Size};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Transform {
     pub resize: Option<Size>,
-    /// The height and width that are kept, from the middle.
+    /// The height and width that are kept.
     pub size: [usize; 2],
     pub channels: usize,
     pub order: Channels,
@@ -44,48 +44,93 @@ impl Transform {
     }
 
     /// Transforms an image whose rows are lines of pixels, and divides it by `divisor`.
-    pub fn apply<T: Sample>(&self, image: &Array, divisor: f32, out: &mut [T]) -> Result<()> {
+    pub fn apply(&self, image: &Array, divisor: f32, draw: Draw, out: &mut [f32]) -> Result<()> {
         let (height, width) = (image.rows(), image.shape()[0]);
         let channels = image.width() / width;
         self.check([height, width], channels)?;
         let [resized_height, resized_width] = self.resized([height, width]);
-        let rows = filters(height, resized_height, self.size[0]);
-        let columns = filters(width, resized_width, self.size[1]);
+        let [kept_height, kept_width] = self.size;
+        let rows = draw.rows(resized_height, kept_height);
+        let columns = draw.columns(resized_width, kept_width);
+        let rows = Filters::new(height, resized_height, &rows);
+        let columns = Filters::new(width, resized_width, &columns);
 
-        let (mut stored, mut line) = (vec![0.0; image.width()], vec![0.0f32; image.width()]);
-        let mut pixel = vec![0.0; channels];
-        let [row_step, column_step, channel_step] = match self.order {
-            Channels::First => [self.size[1], 1, self.size[0] * self.size[1]],
-            Channels::Last => [self.size[1] * self.channels, self.channels, 1],
-        };
-        for (y, row) in rows.iter().enumerate() {
+        // A colour pixel is read as four numbers, so the line has one to spare.
+        let (mut stored, mut line) = (vec![0.0; image.width()], vec![0.0; image.width() + 1]);
+        let mut pixels = vec![0.0; kept_width * channels];
+        for (y, (first, weights)) in rows.iter().enumerate() {
             line.fill(0.0);
-            for (source, weight) in row.taps() {
-                image.copy_row(source, &mut stored);
-                add_weighted(&mut line, &stored, weight);
-            }
-            for (x, column) in columns.iter().enumerate() {
-                pixel.fill(0.0);
-                for (source, weight) in column.taps() {
-                    add_weighted(&mut pixel, &line[source * channels..], weight);
-                }
-                pixel.iter_mut().for_each(|value| *value /= divisor);
-                for channel in 0..self.channels {
-                    let value = recolour(&pixel, channel, self.channels);
-                    out[y * row_step + x * column_step + channel * channel_step] =
-                        T::from_float(value.into());
+            for (source, &weight) in (first..).zip(weights) {
+                match image.plain_bytes(source) {
+                    Some(bytes) => add_weighted(&mut line, bytes, weight),
+                    None => {
+                        image.copy_row::<f32>(source, &mut stored);
+                        add_weighted(&mut line, &stored, weight);
+                    }
                 }
             }
+            match channels {
+                1 => resize_line::<1, 1>(&line, &columns, &mut pixels),
+                3 => resize_line::<3, 4>(&line, &columns, &mut pixels),
+                _ => resize_any_line(&line, channels, &columns, &mut pixels),
+            }
+            if divisor != 1.0 {
+                pixels.iter_mut().for_each(|value| *value /= divisor);
+            }
+            self.write_line(&pixels, channels, y, out);
         }
         Ok(())
+    }
+
+    /// Writes line `y` of the result, from pixels that have the image's own count of `channels`.
+    fn write_line(&self, pixels: &[f32], channels: usize, y: usize, out: &mut [f32]) {
+        let [height, width] = self.size;
+        for channel in 0..self.channels {
+            let (start, step) = match self.order {
+                Channels::First => ((channel * height + y) * width, 1),
+                Channels::Last => (y * width * self.channels + channel, self.channels),
+            };
+            let places = out[start..].chunks_mut(step);
+            let pairs = places.zip(pixels.chunks_exact(channels));
+            if channels == self.channels {
+                pairs.for_each(|(out, pixel)| out[0] = pixel[channel]);
+            } else {
+                pairs.for_each(|(out, pixel)| out[0] = recolour(pixel, channel, self.channels));
+            }
+        }
+    }
+}
+
+/// [`resize_any_line`] for one count of channels, which are summed in a vector of `LANES`.
+fn resize_line<const CHANNELS: usize, const LANES: usize>(
+    line: &[f32],
+    columns: &Filters,
+    pixels: &mut [f32],
+) {
+    let pixels = pixels.as_chunks_mut::<CHANNELS>().0;
+    for (pixel, (first, weights)) in pixels.iter_mut().zip(columns.iter()) {
+        let mut sums = [0.0; LANES];
+        for (source, &weight) in (first..).zip(weights) {
+            add_weighted(&mut sums, &line[source * CHANNELS..][..LANES], weight);
+        }
+        pixel.copy_from_slice(&sums[..CHANNELS]);
+    }
+}
+
+fn resize_any_line(line: &[f32], channels: usize, columns: &Filters, pixels: &mut [f32]) {
+    for (pixel, (first, weights)) in pixels.chunks_exact_mut(channels).zip(columns.iter()) {
+        pixel.fill(0.0);
+        for (source, &weight) in (first..).zip(weights) {
+            add_weighted(pixel, &line[source * channels..], weight);
+        }
     }
 }
 
 #[inline]
-fn add_weighted(sums: &mut [f32], values: &[f32], weight: f32) {
+fn add_weighted(sums: &mut [f32], values: &[impl Copy + Into<f32>], weight: f32) {
     sums.iter_mut()
         .zip(values)
-        .for_each(|(sum, value)| *sum += value * weight);
+        .for_each(|(sum, &value)| *sum += value.into() * weight);
 }
 
 /// One channel of a grey, grey and alpha, RGB or RGBA pixel, in an image with `count` channels.
@@ -98,39 +143,4 @@ fn recolour(pixel: &[f32], channel: usize, count: usize) -> f32 {
         ([_, _, _, ..], _, _) => pixel[channel],
         _ => pixel[0],
     }
-}
-
-/// The source pixels that make up one resized pixel, along one axis.
-struct Filter {
-    first: usize,
-    weights: Vec<f32>,
-}
-
-impl Filter {
-    fn taps(&self) -> impl Iterator<Item = (usize, f32)> {
-        (self.first..).zip(self.weights.iter().copied())
-    }
-}
-
-/// A filter for each of the middle `kept` pixels of an axis that is resized from `length`.
-fn filters(length: usize, resized: usize, kept: usize) -> Vec<Filter> {
-    let start = ((resized - kept) as f64 / 2.0).round_ties_even() as usize;
-    let step = length as f64 / resized as f64;
-    let reach = step.max(1.0);
-    let filter = |index: usize| {
-        let centre = (index as f64 + 0.5) * step;
-        let weight = |source: usize| 1.0 - (source as f64 + 0.5 - centre).abs() / reach;
-        let near = (centre - reach) as usize..length.min((centre + reach) as usize + 1);
-        let sources: Vec<usize> = near.filter(|&source| weight(source) > 0.0).collect();
-        let total: f64 = sources.iter().map(|&source| weight(source)).sum();
-        let weights = sources
-            .iter()
-            .map(|&source| (weight(source) / total) as f32)
-            .collect();
-        Filter {
-            first: sources[0],
-            weights,
-        }
-    };
-    (start..start + kept).map(filter).collect()
 }

@@ -109,7 +109,7 @@ pub fn learn(
         let names = names.filter_map(|((name, _), seen)| seen.then(|| name.clone()));
         let mut names = Vec::from_iter(names);
         names.sort();
-        match moments.scale() {
+        match moments.scale(training.len()) {
             Some(scale) => Treatment::Numbers(scale),
             None if names.iter().all(String::is_empty) => Treatment::LeftOut,
             None => Treatment::Categories(names),

@@ -58,7 +58,7 @@ impl CommonOptions {
         let replicas = instance.communicator.topology().num_total_replicas();
         // Results do not depend on the batch size, so a batch that the data cannot fill is cut.
         let batch_size = |data: &DataSet| self.batch_size.min(data.len().div_ceil(replicas));
-        let (graph, data, scores) = match BuiltIn::named(&self.model) {
+        let (graph, mut data, scores) = match BuiltIn::named(&self.model) {
             Some(model) => {
                 self.using.check_built_in()?;
                 let name = model.name();
@@ -87,6 +87,7 @@ impl CommonOptions {
                 )
             }
         };
+        data.set_threads(instance.threads);
         instance.console.note(data.describe());
         for note in data.notes() {
             instance.console.note(format_args!("  {note}"));

@@ -1,5 +1,6 @@
 //! The `train` job.
 
+mod ahead;
 mod census;
 mod collapse;
 mod feed;
@@ -47,7 +48,7 @@ use trainer::Trainer;
 pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
     options.check_output_spares_model()?;
     let source = Source::open(&options.model, options.using)?;
-    let data = source.load_splits(options)?;
+    let data = options.load_data(&source.needs_for(options), instance.threads)?;
     introduce_data(instance, &data);
     let mut run = Run {
         saving: options.recovery(&source.identity()?, &data),

@@ -9,7 +9,7 @@ use super::Options;
 use super::census::len_of;
 use super::freeze::{Authored, FreezeOptions};
 use super::rules::Rules;
-use crate::data::{DataSet, Needs, Splits, Target, Task, shape_text};
+use crate::data::{DataSet, Needs, Target, Task, shape_text};
 use crate::models::BuiltIn;
 use crate::models::RunInfo;
 use crate::models::{ModelFile, ModelOptions};
@@ -68,8 +68,8 @@ impl Source {
         }
     }
 
-    /// Loads the data, with its labels matched to the output that the model keeps.
-    pub fn load_splits(&self, options: &Options) -> Result<Splits> {
+    /// What the data must be for this run, with its labels matched to the output that stays.
+    pub fn needs_for(&self, options: &Options) -> Needs {
         let mut needs = match self {
             Self::File(file) if !options.new_head => file.needs_with_output(&options.data),
             _ => self.needs(),
@@ -82,7 +82,7 @@ impl Source {
             .filter(|_| options.saving.resume);
         let task = resumed.and_then(|folder| RunInfo::read(folder).ok()?.data.task());
         needs.task = task.filter(|&task| task == Task::Regression);
-        options.data.load_splits(&needs)
+        needs
     }
 
     /// Gives the model the data's shapes, and a last layer that fits its targets.

@@ -1,5 +1,6 @@
 //! The options of `train`.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
@@ -7,7 +8,7 @@ use super::objective::ObjectiveOptions;
 use super::rules::BatchNorm;
 use super::schedule::Decay;
 use crate::data::arguments::{positive_count, word};
-use crate::data::{DataOptions, Splits};
+use crate::data::{Augment, DataOptions, Needs, Splits};
 use crate::jobs::options::{OutputOptions, SplitOptions};
 use crate::models::BuiltIn;
 use crate::models::ModelOptions;
@@ -73,6 +74,9 @@ pub struct Options {
 
     #[command(flatten, next_help_heading = "Data")]
     pub data: DataOptions,
+    /// Change each training image at random, anew in each epoch
+    #[arg(long, value_name = "CHANGES", value_enum, value_delimiter = ',')]
+    augment: Vec<Augment>,
 
     #[command(flatten, next_help_heading = "Run folder")]
     pub saving: SavingOptions,
@@ -108,6 +112,18 @@ impl Options {
             ));
         }
         self.objective.validate()
+    }
+
+    /// The splits, whose images are decoded on this many threads.
+    pub fn load_data(&self, needs: &Needs, threads: usize) -> anyhow::Result<Splits> {
+        let mut data = self.data.load_splits(needs)?;
+        for split in [&mut data.train].into_iter().chain(&mut data.test) {
+            split.set_threads(threads);
+        }
+        if !self.augment.is_empty() {
+            data.train.augment(&self.augment, self.seed)?;
+        }
+        Ok(data)
     }
 
     /// A restart reads the model again, so the run must not write over it.
@@ -159,6 +175,10 @@ impl Options {
             );
         if let Some(batch_norm) = &self.batch_norm {
             options = options.setting("batch norm", word(batch_norm));
+        }
+        if !self.augment.is_empty() {
+            let changes = BTreeSet::from_iter(self.augment.iter().map(word));
+            options = options.setting("augmentation", Vec::from_iter(changes).join(","));
         }
         if let Some(scores) = &self.using.scores {
             options = options.setting("kind of scores", word(scores));
