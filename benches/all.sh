@@ -14,16 +14,17 @@ bench() {
 }
 
 for name in training inference runtime all_reduce all_reduce_network all_reduce_torch launch \
-    recovery projection; do
+    recovery projection images; do
     bench "$name"
 done
-bench data_memory "${CARGO_TARGET_DIR:-target}/release/poprun-rs"
 bench fine_tune "$scratch"
 "$python" -m venv --system-site-packages "$scratch/wheel"
 python=$scratch/wheel/bin/python
-"$python" -m pip install -q . torchft
+"$python" -m pip install -q . pandas pyarrow scikit-learn torchft
 bench python_loop
 bench healing
+bench tables
+bench data_memory "${CARGO_TARGET_DIR:-target}/release/poprun-rs"
 
 if [ ${#failed[@]} -gt 0 ]; then
     echo "failed, or missed a target: ${failed[*]}" >&2

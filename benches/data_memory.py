@@ -1,8 +1,10 @@
-"""Measures an instance's peak private memory in `evaluate`, as a data set grows tenfold.
+"""Measures an instance's peak private memory as a data set grows tenfold.
 
 Run it as: python3 benches/data_memory.py target/release/poprun-rs
+It needs: pip install pandas pyarrow scikit-learn
 """
 
+import functools
 import os
 import random
 import struct
@@ -13,8 +15,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tables import HOUSES, houses
+
 FEATURES = 256
 SAMPLES = 10_000
+HOUSE_ROWS = 300_000
 
 
 def write_npy(folder: Path, samples: int) -> Path:
@@ -34,6 +39,17 @@ def write_csv(folder: Path, samples: int) -> Path:
     rows = "".join(f"{random.random():.2f}," * FEATURES + f"{label}\n" for label in range(10))
     (folder / "data.csv").write_text(header + rows * (samples // 10))
     return folder / "data.csv"
+
+
+def write_houses(extension: str, folder: Path, samples: int) -> Path:
+    table, file = houses(samples, seed=0), folder / f"houses.{extension}"
+    if extension == "csv":
+        table.to_csv(file)
+    elif extension == "parquet":
+        table.to_parquet(file)
+    else:
+        table.to_json(file, orient="records", lines=True)
+    return file
 
 
 def private_kib(pid: int) -> int:
@@ -58,16 +74,23 @@ def peak_mib(command: list[str]) -> float:
     return peak / 1024
 
 
+def measure(name: str, write: Callable[[Path, int], Path], samples: int, job: list[str]) -> None:
+    peaks = []
+    for count in [samples, 10 * samples]:
+        with tempfile.TemporaryDirectory() as folder:
+            data = write(Path(folder), count)
+            peaks.append(peak_mib([os.path.abspath(sys.argv[1]), *job, "--data", str(data)]))
+    print(f"| {name} | {samples:,} | {peaks[0]:.1f} | {peaks[1]:.1f} |", flush=True)
+
+
 def main() -> None:
-    binary = os.path.abspath(sys.argv[1])
-    writers: dict[str, Callable[[Path, int], Path]] = {"npy": write_npy, "csv": write_csv}
-    print("| format | samples | peak private MiB |\n|---|---|---|")
-    for name, write in writers.items():
-        for samples in [SAMPLES, 10 * SAMPLES]:
-            with tempfile.TemporaryDirectory() as folder:
-                data = write(Path(folder), samples)
-                peak = peak_mib([binary, "evaluate", "--model", "mlp", "--data", str(data)])
-            print(f"| {name} | {samples:,} | {peak:.1f} |")
+    print("| data | rows | peak private MiB | with ten times the rows |\n|---|---|---|---|")
+    for name, write in [("npy", write_npy), ("csv", write_csv)]:
+        measure(f"{FEATURES} numbers, {name}", write, SAMPLES, ["evaluate", "--model", "mlp"])
+    job = ["train", "--max-steps", "100", *HOUSES]
+    for extension in ["csv", "parquet", "jsonl"]:
+        write_table = functools.partial(write_houses, extension)
+        measure(f"house prices, {extension}", write_table, HOUSE_ROWS, job)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ seed() {
         printf 'Title\n\na,b,label\n1.5,"2",cat\n3,4e1,dog\n' >"$2/commas"
         printf 'sep=;\r\nx;y\r\n1.234,5;0\r\n2;1\r\n' | iconv -t UTF-16 >"$2/semicolons"
         ;;
+    json_lines) printf '{"a":1.5,"c":"x","y":0}\n{"y":1,"a":null,"b":true}\n' >"$2/rows" ;;
+    parquet) cp $fixtures/../table_fixtures/*.parquet "$2" ;;
     jpeg) cp $fixtures/*.jpg "$2" ;;
     keras_h5) cp ../tests/keras/fixtures/*.h5 "$2" ;;
     keras_zip) cp ../tests/keras/fixtures/*.keras "$2" ;;

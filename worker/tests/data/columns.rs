@@ -169,6 +169,18 @@ fn a_table_with_no_header_may_start_with_a_gap() {
 }
 
 #[test]
+fn a_table_of_words_alone_may_or_may_not_have_a_header() {
+    let rows = "red,y\nblue,n\nred,n\nblue,y\n";
+    assert_refused(table(rows, ""), &["no header"]);
+    for set in [
+        table(rows, "--label 2"),
+        table(format!("colour,y\n{rows}"), ""),
+    ] {
+        assert_eq!(classes(&set.unwrap()), [1, 0, 0, 1]);
+    }
+}
+
+#[test]
 fn an_option_or_a_gap_that_the_model_never_learnt_is_refused() {
     let train = table(FLATS, "").unwrap();
     assert_refused(

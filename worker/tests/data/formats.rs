@@ -88,6 +88,11 @@ fn json_keys_may_be_absent_or_in_any_order() {
     let set = json_lines(content, "").unwrap();
     assert_eq!(samples::<i64>(&set, 0), [1, 1, 0, 3, 0, 1, 2, 0, 1]);
     assert_eq!(set.class_names().unwrap(), ["False", "True"]);
+    let [without, with] = ["", r#""a": null,"#].map(|null| {
+        let content = format!("{{{null} \"b\": 1, \"y\": 0}}\n{{\"a\": 5, \"b\": 2, \"y\": 1}}");
+        json_lines(&content, "").unwrap().fingerprint()
+    });
+    assert_eq!(without, with);
 }
 
 #[test]

@@ -73,7 +73,7 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..).zip(lines).filter(|(_, line)| !line.is_empty())
 }
 
-/// Every key of a file, in the order in which they first occur.
+/// Every key of a file.
 #[derive(Default)]
 struct Keys {
     names: Vec<String>,
@@ -81,22 +81,39 @@ struct Keys {
 }
 
 impl Keys {
+    /// A new key goes after the one before it in its line. So a writer that leaves nulls out gives
+    /// the same order as one that writes them.
     fn of(text: &str) -> Result<Self> {
-        let mut keys = Self::default();
+        let mut found = Self::default();
+        // A linked list: place 0 has the first key, and place k + 1 the key after key k.
+        let mut following = vec![None];
         for (row, line) in lines(text) {
+            let mut place = 0;
             parse(row, line, |position, key, IgnoredAny| {
-                if keys.column(position, key).is_none() && keys.names.len() <= COLUMNS_MAX {
-                    keys.columns.insert(key.into(), keys.names.len());
-                    keys.names.push(key.into());
+                if let Some(column) = found.column(position, key) {
+                    place = column + 1;
+                } else if found.names.len() <= COLUMNS_MAX {
+                    let after = following[place].replace(found.names.len());
+                    following.push(after);
+                    found.push(key);
+                    place = found.names.len();
                 }
             })?;
             ensure!(
-                keys.names.len() <= COLUMNS_MAX,
+                found.names.len() <= COLUMNS_MAX,
                 "it has over {COLUMNS_MAX} different keys"
             );
         }
-        ensure!(!keys.names.is_empty(), "it has no rows");
+        ensure!(!found.names.is_empty(), "it has no rows");
+        let mut keys = Self::default();
+        std::iter::successors(following[0], |&key| following[key + 1])
+            .for_each(|key| keys.push(&found.names[key]));
         Ok(keys)
+    }
+
+    fn push(&mut self, key: &str) {
+        self.columns.insert(key.into(), self.names.len());
+        self.names.push(key.into());
     }
 
     /// Most lines have their keys in one order, so a key's `position` in its line is tried first.

@@ -41,7 +41,11 @@ fn describe(feature: &Feature, treatment: &Treatment, standardized: bool) -> Str
             text + if standardized { ", standardized" } else { "" }
         }
         Treatment::Categories(names) => {
-            let filled = Vec::from_iter(names.iter().filter(|name| !name.is_empty()));
+            let quoted = |name: &String| match name.contains(',') {
+                true => format!("\"{name}\""),
+                false => name.clone(),
+            };
+            let filled = Vec::from_iter(names.iter().filter(|name| !name.is_empty()).map(quoted));
             let for_gaps = match filled.len() < names.len() {
                 true => ", and one for gaps",
                 false => "",

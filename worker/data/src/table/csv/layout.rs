@@ -154,16 +154,19 @@ fn start_of_table(sample: &[Record], is_known: impl Fn(&str) -> bool) -> (usize,
     let width = commonest(data_widths).unwrap_or(1);
     let usual_numbers = commonest(numbers.iter().copied().filter(|&count| count > 0)).unwrap_or(0);
     let is_full = |row: usize| sample[row].cells.len() >= width;
+    let recurs = |row: usize, column| {
+        let mut below = sample[row + 1..].iter();
+        below.any(|below| below.cell(column) == sample[row].cell(column))
+    };
+    // A table of words alone has no header if its first row is like the rest.
+    if usual_numbers == 0 && (0..sample[0].width).all(|column| recurs(0, column)) {
+        return (0, false);
+    }
     // A label such as "y" is told from a column called "y" by its recurring further down.
     let names_a_column = |row: usize| {
-        let recurs = |column, cell: &str| {
-            sample[row + 1..]
-                .iter()
-                .any(|below| below.cell(column) == cell)
-        };
         let mut cells = sample[row].cells.iter().enumerate();
         cells.any(|(column, cell)| {
-            !is_number(cell) && is_known(cell) && (numbers[row] == 0 || !recurs(column, cell))
+            !is_number(cell) && is_known(cell) && (numbers[row] == 0 || !recurs(row, column))
         })
     };
 
