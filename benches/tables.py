@@ -62,8 +62,8 @@ def seconds(work: Callable[[], object]) -> float:
 def read_in_turns(
     title: str, file: Path, options: list[str], read: Callable[[Path], object]
 ) -> list[str]:
-    """Ours is a whole job that takes no step. pandas' is the call alone, with no import."""
-    job = [str(harness.binary()), "--threads", "1", "train", "--max-steps", "0", *options]
+    """Ours is a whole job that takes no step, and pandas' the call alone. Both use every core."""
+    job = [str(harness.binary()), "train", "--max-steps", "0", *options]
     run = functools.partial(
         subprocess.run, [*job, "--data", str(file)], check=True, capture_output=True
     )

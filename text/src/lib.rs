@@ -25,9 +25,10 @@ pub fn reader(file: &[u8]) -> impl Read {
         .build(file)
 }
 
-/// Whether the file needs no decoding, apart from skipping a byte-order mark.
-pub fn is_utf8(file: &[u8]) -> bool {
-    unmarked_utf16(file).is_none() && str::from_utf8(file).is_ok()
+/// The text of a file that needs no decoding, without its byte-order mark.
+pub fn as_utf8(file: &[u8]) -> Option<&str> {
+    let text = simdutf8::basic::from_utf8(file).ok()?;
+    (unmarked_utf16(file).is_none()).then(|| text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
 fn encoding(file: &[u8]) -> &'static Encoding {

@@ -187,7 +187,19 @@ impl Array {
     }
 
     /// One number of a sample, counted in C order.
-    pub fn get(&self, row: usize, mut index: usize) -> f64 {
+    #[inline(always)]
+    pub fn get(&self, row: usize, index: usize) -> f64 {
+        // A table's labels are read several times over, one by one.
+        if let (Element::F64, ByteOrder::Little, [run]) = (self.element, self.order, &self.runs[..])
+        {
+            let bytes = &self.row_bytes(row)[index * run.stride..];
+            return f64::from_le_bytes(bytes.as_chunks().0[0]);
+        }
+        self.get_any(row, index)
+    }
+
+    #[inline(never)]
+    fn get_any(&self, row: usize, mut index: usize) -> f64 {
         let (mut offset, mut value) = (0, [0.0]);
         for axis in self.runs.iter().rev() {
             offset += index % axis.length * axis.stride;
@@ -197,11 +209,13 @@ impl Array {
         value[0]
     }
 
+    #[inline]
     fn row_bytes(&self, row: usize) -> &[u8] {
         let (bytes, start) = self.locate(row);
         &bytes[start..]
     }
 
+    #[inline]
     fn locate(&self, mut row: usize) -> (&Bytes, usize) {
         for (bytes, rows) in &self.parts {
             if row < *rows {

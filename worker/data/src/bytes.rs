@@ -2,9 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::ops::{Deref, Range};
+use std::ops::Deref;
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -16,16 +15,11 @@ pub const DEFLATE_RATIO_MAX: u64 = 1032;
 const EXPANDED_IN_MEMORY_MAX: usize = 128 << 20;
 
 #[derive(Clone)]
-pub struct Bytes {
-    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
-    range: Range<usize>,
-}
+pub struct Bytes(pub(super) bytes::Bytes);
 
 impl Bytes {
     pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        let range = 0..owner.as_ref().len();
-        let owner = Arc::new(owner);
-        Self { owner, range }
+        Self(bytes::Bytes::from_owner(owner))
     }
 
     pub(super) fn map(path: &Path) -> Result<Self> {
@@ -43,6 +37,23 @@ impl Bytes {
         result.with_context(|| format!("cannot read {}", path.display()))
     }
 
+    /// Reads a text file with `read`, which gets no byte-order mark. Any error names the file.
+    pub(super) fn read_text<T>(path: &Path, read: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+        Self::read_file(path, |file| {
+            if let Some(text) = poprun_text::as_utf8(file) {
+                return read(text);
+            }
+            let mut spool = Spool::default();
+            let mut text = BufReader::with_capacity(1 << 16, poprun_text::reader(file));
+            while let piece @ [_, ..] = text.fill_buf()? {
+                spool.push(piece)?;
+                let length = piece.len();
+                text.consume(length);
+            }
+            read(str::from_utf8(&spool.finish()?)?)
+        })
+    }
+
     fn map_file(file: &File) -> io::Result<Self> {
         // SAFETY: the map is read-only and its bytes are plain numbers, valid whatever they hold.
         // That data files stay unchanged while a job runs is a documented requirement.
@@ -56,32 +67,12 @@ impl Bytes {
             start <= self.len() && length <= held,
             "it is truncated: its header claims {length} bytes of data, and {held} follow"
         );
-        let start = self.range.start + start;
-        let (owner, range) = (self.owner.clone(), start..start + length);
-        Ok(Self { owner, range })
-    }
-
-    /// A text file in UTF-8, with no byte-order mark.
-    pub(super) fn to_utf8(&self) -> Result<Self> {
-        if poprun_text::is_utf8(self) {
-            let mark = self.strip_prefix("\u{feff}".as_bytes());
-            return Ok(self.skip(self.len() - mark.unwrap_or(self).len()));
-        }
-        let mut spool = Spool::default();
-        let mut text = BufReader::with_capacity(1 << 16, poprun_text::reader(self));
-        while let piece @ [_, ..] = text.fill_buf()? {
-            spool.push(piece)?;
-            let length = piece.len();
-            text.consume(length);
-        }
-        spool.finish()
+        Ok(Self(self.0.slice(start..start + length)))
     }
 
     /// All but the first `count` bytes.
     pub fn skip(&self, count: usize) -> Self {
-        assert!(count <= self.len());
-        let (owner, range) = (self.owner.clone(), self.range.start + count..self.range.end);
-        Self { owner, range }
+        Self(self.0.slice(count..))
     }
 }
 
@@ -94,8 +85,9 @@ impl AsRef<[u8]> for Bytes {
 impl Deref for Bytes {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        &(*self.owner).as_ref()[self.range.clone()]
+        &self.0
     }
 }
 
@@ -123,8 +115,12 @@ impl Spool {
         }
     }
 
+    #[inline]
     pub fn push(&mut self, bytes: &[u8]) -> Result<()> {
-        if self.file.is_none() && self.memory.len() + bytes.len() <= self.memory_max {
+        if let Some(file) = &mut self.file {
+            return file.write_all(bytes).with_context(no_temporary_space);
+        }
+        if self.memory.len() + bytes.len() <= self.memory_max {
             self.memory.extend_from_slice(bytes);
             return Ok(());
         }
@@ -132,10 +128,8 @@ impl Spool {
     }
 
     fn spill(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let file = match &mut self.file {
-            Some(file) => file,
-            none => none.insert(BufWriter::with_capacity(1 << 16, tempfile::tempfile()?)),
-        };
+        let file = BufWriter::with_capacity(1 << 16, tempfile::tempfile()?);
+        let file = self.file.insert(file);
         file.write_all(&std::mem::take(&mut self.memory))?;
         file.write_all(bytes)
     }

@@ -83,6 +83,7 @@ pub fn is_number(cell: &str) -> bool {
 }
 
 /// `True` or `False`, in the letter case of any tool.
+#[inline]
 pub fn truth_value(cell: &str) -> Option<bool> {
     [("false", false), ("true", true)]
         .into_iter()

@@ -60,6 +60,7 @@ impl Selection {
     }
 
     /// The row in the files of the data set's sample `index`.
+    #[inline]
     pub fn row(self, index: usize) -> usize {
         match self {
             Self::All(_) => index,

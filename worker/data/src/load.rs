@@ -261,7 +261,7 @@ impl DataOptions {
             selection,
             has_label_maps,
             augmentation: None,
-            threads: 1,
+            threads: self.threads,
             notes,
             warnings,
         })

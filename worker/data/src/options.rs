@@ -51,6 +51,8 @@ pub struct DataOptions {
     pub(super) decimal: Option<Decimal>,
     #[command(flatten)]
     pub(super) preparation: Preparation,
+    #[arg(skip)]
+    pub(super) threads: usize,
 }
 
 impl DataOptions {
@@ -120,6 +122,13 @@ impl DataOptions {
     #[must_use]
     pub fn standardize(mut self) -> Self {
         self.standardize = true;
+        self
+    }
+
+    /// Reads CSV files and decodes images on this many threads. The default is the caller's alone.
+    #[must_use]
+    pub fn threads(mut self, count: usize) -> Self {
+        self.threads = count;
         self
     }
 

@@ -113,18 +113,37 @@ pub struct TextLabels {
 
 impl TextLabels {
     pub fn push(&mut self, name: &str) -> Result<()> {
+        let number = self.number(name)?;
+        self.rows.push(&number.to_le_bytes())
+    }
+
+    /// Adds the samples that another has collected.
+    pub fn append(&mut self, later: Self) -> Result<()> {
+        let numbers = later.names.iter().map(|name| self.number(name));
+        let numbers = numbers.collect::<Result<Vec<_>>>()?;
+        for &theirs in later.rows.finish()?.as_chunks().0 {
+            let ours = numbers[u32::from_le_bytes(theirs) as usize];
+            self.rows.push(&ours.to_le_bytes())?;
+        }
+        Ok(())
+    }
+
+    pub fn classes(&self) -> usize {
+        self.names.len()
+    }
+
+    fn number(&mut self, name: &str) -> Result<u32> {
         // macOS spells é in a file name as two code points, and most other systems as one.
         let composed = (!name.is_ascii()).then(|| name.nfc().collect::<String>());
         let name = composed.as_deref().unwrap_or(name);
-        if !self.numbers.contains_key(name) {
-            ensure!(
-                self.names.len() < CLASSES_MAX,
-                "there are over {CLASSES_MAX} classes"
-            );
-            self.numbers.insert(name.into(), self.names.len() as u32);
-            self.names.push(name.into());
+        if let Some(&number) = self.numbers.get(name) {
+            return Ok(number);
         }
-        self.rows.push(&self.numbers[name].to_le_bytes())
+        let number = self.names.len();
+        ensure!(number < CLASSES_MAX, "there are over {CLASSES_MAX} classes");
+        self.numbers.insert(name.into(), number as u32);
+        self.names.push(name.into());
+        Ok(number as u32)
     }
 
     pub fn finish(self, origin: impl ToString) -> Result<RawLabels> {

@@ -168,11 +168,6 @@ impl DataSet {
         input.supply.is_slow() || (self.augmentation.is_some() && input.is_image())
     }
 
-    /// Has images decoded and resized on this many threads. The default is the caller's alone.
-    pub fn set_threads(&mut self, threads: usize) {
-        self.threads = threads;
-    }
-
     /// Makes [`Self::copy_training_inputs`] change the images at random.
     #[doc(hidden)]
     pub fn augment(&mut self, changes: &[Augment], seed: u64) -> Result<()> {

@@ -85,8 +85,12 @@ fn threads_change_neither_the_samples_nor_which_error_is_told() {
     for index in 0..12 {
         folder.copy(&format!("{}/{index:02}.png", index / 6), "noise.png");
     }
-    let mut set = training_split(folder.path(), "").unwrap();
-    set.augment(&[Flip, Crop], 0).unwrap();
+    let [set, threaded] = [1, 4].map(|threads| {
+        let options = options(folder.path(), "").threads(threads);
+        let mut set = options.load_splits(&Needs::default()).unwrap().train;
+        set.augment(&[Flip, Crop], 0).unwrap();
+        set
+    });
     let copy = |set: &DataSet| {
         let mut images = vec![-1f32; 13 * 576];
         set.copy_training_inputs(0, 0, 0..12, &mut images)
@@ -99,12 +103,11 @@ fn threads_change_neither_the_samples_nor_which_error_is_told() {
             .take(12)
             .any(|image| image != &alone[..576])
     );
-    set.set_threads(4);
-    assert_eq!(copy(&set).unwrap(), alone);
+    assert_eq!(copy(&threaded).unwrap(), alone);
     for name in ["0/03.png", "0/04.png", "1/09.png"] {
         folder.write(name, "not an image");
     }
-    assert_refused(copy(&set), &["03.png"]);
+    assert_refused(copy(&threaded), &["03.png"]);
 }
 
 #[test]

@@ -114,6 +114,26 @@ fn most_cells_decide_what_a_column_holds_whichever_comes_first() {
 }
 
 #[test]
+fn names_keep_their_quotes_and_line_breaks_in_a_long_table() {
+    let cells = [
+        "plain",
+        "\"5\"\" disk\"",
+        "\"two\nlines\"",
+        "\"3\"\" disk\"",
+    ];
+    let set = table(column_of((0..20_000).map(|n| cells[n % 4].into())), "").unwrap();
+    let four_rows = [
+        [0, 0, 1, 0, 1],
+        [0, 1, 0, 0, 1],
+        [0, 0, 0, 1, 1],
+        [1, 0, 0, 0, 1],
+    ];
+    assert_eq!(samples::<i64>(&set, 0), four_rows.concat().repeat(5000));
+    let late = column_of((0..20_000).map(|n| format!("{n}{}", if n < 19_999 { "" } else { "x" })));
+    assert_refused(table(late, ""), &["row 20001, column 1"]);
+}
+
+#[test]
 fn numbers_are_categories_if_an_option_says_so() {
     let set = table("zip,y\n10115,0\n75001.0,1\n10115,1\n", "--categorical zip").unwrap();
     assert_eq!(samples::<i64>(&set, 0), [1, 0, 0, 1, 1, 0]);

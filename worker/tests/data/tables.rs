@@ -288,3 +288,57 @@ fn a_row_of_commas_takes_no_memory() {
     let read = || assert_eq!(table(&padded, "").unwrap().len(), 21);
     assert!(peak_bytes(&read) < 1 << 20);
 }
+
+#[test]
+fn threads_change_nothing_that_is_read_or_said() {
+    const ROWS: usize = 30_000;
+    // Each case gives the cells of columns c, d and y, and says whether the table is refused.
+    type Case = (bool, fn(usize) -> String);
+    let cases: [Case; _] = [
+        (false, |n| {
+            format!("k{},{},{}", n * n % (2 + n / 900), n % 7, n % 3)
+        }),
+        (false, |n| format!("k,,class {}", n * n % (2 + n / 900))),
+        (false, |n| {
+            format!("\"{}\",1,{}", "1,2,3,0\n".repeat(1 + n % 9), n % 2)
+        }),
+        (false, |n| {
+            format!("{},1,{}", if n < 20_000 { "" } else { "late" }, n % 2)
+        }),
+        (false, |n| {
+            format!("{},1,{}", if n < 5000 { "1" } else { "word" }, n % 2)
+        }),
+        (false, |n| {
+            format!("k,1,{}", if n < 5000 { "1" } else { "word" })
+        }),
+        (true, |n| format!("k{},1,{}", n / 25, n % 2)),
+        (true, |n| {
+            format!("k,{},{}", if n == 29_000 { "x" } else { "1" }, n % 2)
+        }),
+        (true, |n| {
+            format!("k,{},{}", ["True", "0", "2"][n / 10_000], n % 2)
+        }),
+        (true, |n| {
+            format!("k,1,{}", if n == 29_000 { "" } else { "cat" })
+        }),
+        (true, |n| {
+            format!("k,1,{}", if n == 29_000 { "0,9" } else { "1" })
+        }),
+    ];
+    for (index, (is_refused, cells)) in cases.into_iter().enumerate() {
+        let rows = (0..ROWS).map(|n| format!("{n}.500000000000000000000,{}\r\n\n", cells(n)));
+        let folder = Folder::new();
+        let file = folder.write("t.csv", format!("a,c,d,y\n{}", String::from_iter(rows)));
+        let [alone, together] = [1, 3].map(|threads| {
+            let splits = options(&file, "")
+                .threads(threads)
+                .load_splits(&Needs::default());
+            let told = |set: DataSet| [set.notes(), set.warnings(), &[set.fingerprint()]].concat();
+            splits
+                .map(|it| told(it.train))
+                .map_err(|error| format!("{error:#}"))
+        });
+        assert_eq!(alone.is_err(), is_refused, "case {index}: {alone:?}");
+        assert_eq!(together, alone, "case {index}");
+    }
+}

@@ -20,6 +20,8 @@ pub enum Cell<'a> {
     Truth(bool),
     /// It has no padding.
     Text(&'a str),
+    /// Text, with the number that it has been found to be. That is finite as an `f32` too.
+    Parsed(&'a str, f64),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,14 +38,19 @@ pub enum Meaning {
 
 impl<'a> Cell<'a> {
     /// The text of a format that has not trimmed it.
+    #[inline]
     pub fn padded(text: &'a str) -> Self {
-        Self::Text(text.trim_matches(is_padding))
+        Self::Text(match text.as_bytes() {
+            [b'!'..=b'~', .., b'!'..=b'~'] => text,
+            _ => text.trim_matches(is_padding),
+        })
     }
 
     /// With no `decimal`, only numbers as programs write them are read.
-    #[inline]
+    #[inline(always)]
     pub fn meaning(self, decimal: Option<Decimal>) -> Meaning {
         let number = match self {
+            Self::Parsed(_, number) => return Meaning::Number(number),
             Self::Empty => return Meaning::Gap,
             Self::Truth(truth) => return Meaning::Truth(truth),
             Self::Number(number) => number,
@@ -52,6 +59,7 @@ impl<'a> Cell<'a> {
                 match decimal.map_or_else(|| text.parse().ok(), |mark| mark.parse(text)) {
                     Some(number) => number,
                     None if is_number(text) => return Meaning::BadNumber,
+                    None if text.parse().is_ok_and(f64::is_infinite) => return Meaning::BadNumber,
                     None => return meaning_of_words(text),
                 }
             }
@@ -64,6 +72,7 @@ impl<'a> Cell<'a> {
     }
 
     /// The cell as a CSV file would have it.
+    #[inline]
     pub fn text(self) -> Cow<'a, str> {
         match self {
             Self::Empty => "".into(),
@@ -71,11 +80,12 @@ impl<'a> Cell<'a> {
             Self::Number(number) => number.to_string().into(),
             Self::Truth(true) => "True".into(),
             Self::Truth(false) => "False".into(),
-            Self::Text(text) => text.into(),
+            Self::Text(text) | Self::Parsed(text, _) => text.into(),
         }
     }
 
     /// Its name as a category, which is the same however a number or a truth value is spelled.
+    #[inline]
     pub fn name(self, meaning: Meaning) -> Cow<'a, str> {
         match meaning {
             Meaning::Gap => "".into(),
@@ -92,12 +102,18 @@ fn may_be_number(text: &str) -> bool {
     text.starts_with(|first| matches!(first, '0'..='9' | '+' | '-' | '.' | ',' | '\u{2212}'))
 }
 
+#[inline]
 fn meaning_of_words(text: &str) -> Meaning {
     match truth_value(text) {
         Some(truth) => Meaning::Truth(truth),
         None if text.is_empty() || GAPS.contains(&text) => Meaning::Gap,
         None if PLACEHOLDERS.contains(&text) => Meaning::Placeholder,
-        None if text.parse().is_ok_and(f64::is_infinite) => Meaning::BadNumber,
+        None if ["inf", "infinity"]
+            .iter()
+            .any(|it| text.eq_ignore_ascii_case(it)) =>
+        {
+            Meaning::BadNumber
+        }
         None => Meaning::Word,
     }
 }
@@ -119,6 +135,13 @@ pub struct Fault {
 }
 
 impl FirstFault {
+    /// Takes the fault of a later part, whose rows were counted from after `rows_before`.
+    pub fn join(&mut self, later: Self, rows_before: usize) {
+        if let Some(Fault { row, problem }) = later.0 {
+            self.note(rows_before + row, || problem);
+        }
+    }
+
     #[cold]
     pub fn note(&mut self, row: usize, problem: impl FnOnce() -> String) {
         self.0.get_or_insert_with(|| Fault {

@@ -83,7 +83,7 @@ impl Feature {
         match treatment {
             Treatment::Numbers(_) => Self::new(Kind::Numbers, WHEN_REMEMBERED),
             Treatment::Categories(names) => Self {
-                names: Names::of(names),
+                names: Names::of(names.iter()),
                 names_max: names.len() + CATEGORIES_MAX,
                 ..Self::new(Kind::Categories, WHEN_REMEMBERED)
             },
@@ -92,7 +92,7 @@ impl Feature {
     }
 
     /// The cell's number, or the code of its name, or NaN for neither.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, row: usize, cell: Cell, meaning: Meaning) -> f32 {
         match meaning {
             Meaning::Gap | Meaning::Placeholder => {}
@@ -120,6 +120,32 @@ impl Feature {
         if self.kind == Kind::Open {
             self.kind = kind;
         }
+    }
+
+    /// A reader for a later part of the column, which goes on as this one would.
+    pub fn fork(&self) -> Self {
+        Self {
+            is_declared: self.is_declared,
+            names_max: self.names_max,
+            names: Names::of(self.names.counted.iter().map(|(name, _)| name)),
+            ..Self::new(self.kind, self.advice)
+        }
+    }
+
+    /// Whether joining a later part gives what reading on would.
+    pub fn fits(&self, later: &Self) -> bool {
+        self.kind == later.kind
+            && !(later.was_open && later.kind == Kind::Categories)
+            && self.numbers.fits(&later.numbers)
+            && self.names.fits(&later.names, self.names_max)
+    }
+
+    /// Adds a later part, and gives the code here for each code of its names.
+    pub fn join(&mut self, later: Self, rows_before: usize) -> Vec<usize> {
+        self.gaps += later.gaps;
+        self.lead_of_words += later.lead_of_words;
+        self.numbers.join(later.numbers, rows_before);
+        self.names.join(later.names)
     }
 
     /// What most of the cells hold. A few words among numbers are mistakes.

@@ -20,9 +20,7 @@ const ONE_OBJECT_A_LINE: &str = "each line must be one object, with null for a g
                                  to_json(orient=\"records\", lines=True) writes it";
 
 pub fn read(path: &Path, request: Request) -> Result<RawSplit> {
-    Bytes::read_file(path, |file| {
-        let text = file.to_utf8()?;
-        let text = str::from_utf8(&text)?;
+    Bytes::read_text(path, |text| {
         let keys = Keys::of(text)?;
         let names = keys
             .names

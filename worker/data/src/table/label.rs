@@ -8,7 +8,7 @@ use crate::array::Array;
 use crate::bytes::Spool;
 use crate::decimal::Decimal;
 use crate::number::{ByteOrder, Element};
-use crate::raw::{RawLabels, Request, TextLabels};
+use crate::raw::{CLASSES_MAX, RawLabels, Request, TextLabels};
 use crate::schema::Task;
 
 const NO_LABEL: &str = "every row needs a label: fill it in, or remove the row. If it is a class, \
@@ -37,6 +37,7 @@ pub struct LabelColumns {
     name_fault: FirstFault,
     words: usize,
     rows: usize,
+    is_first_part: bool,
 }
 
 impl LabelColumns {
@@ -49,6 +50,10 @@ impl LabelColumns {
             _ if named || options.task.is_some() || !options.classes.is_empty() => NamesIf::Any,
             _ => NamesIf::Half,
         };
+        Self::with(count, names_if, are_names)
+    }
+
+    fn with(count: usize, names_if: NamesIf, are_names: bool) -> Self {
         Self {
             names_if,
             numbers: vec![Numbers::default(); count],
@@ -57,10 +62,12 @@ impl LabelColumns {
             name_fault: FirstFault::default(),
             words: 0,
             rows: 0,
+            is_first_part: true,
         }
     }
 
     /// Takes a row's cell of the label column with this index.
+    #[inline]
     pub fn take(
         &mut self,
         row: usize,
@@ -71,7 +78,7 @@ impl LabelColumns {
         let meaning = cell.meaning(decimal);
         if self.names_if != NamesIf::Never {
             let is_word = !matches!(meaning, Meaning::Number(_));
-            if is_word && self.rows == 0 {
+            if is_word && self.rows == 0 && self.is_first_part {
                 self.names.get_or_insert_default();
             }
             self.words += usize::from(is_word);
@@ -88,6 +95,37 @@ impl LabelColumns {
         }
         let value = self.numbers[index].take(row, cell, meaning, ADVICE);
         self.values.push(&value.to_le_bytes())
+    }
+
+    /// A reader for a later part of the table, which goes on as this one would.
+    pub fn fork(&self) -> Self {
+        Self {
+            is_first_part: false,
+            ..Self::with(self.numbers.len(), self.names_if, self.names.is_some())
+        }
+    }
+
+    /// Whether joining a later part gives what reading on would.
+    pub fn fits(&self, later: &Self) -> bool {
+        let classes = |it: &Self| it.names.as_ref().map(TextLabels::classes);
+        let names_fit = match (classes(self), classes(later)) {
+            (Some(ours), Some(theirs)) => ours + theirs < CLASSES_MAX,
+            (ours, theirs) => ours == theirs,
+        };
+        names_fit && (self.numbers.iter().zip(&later.numbers)).all(|(it, later)| it.fits(later))
+    }
+
+    pub fn join(&mut self, later: Self, rows_before: usize) -> Result<()> {
+        self.words += later.words;
+        self.rows += later.rows;
+        self.name_fault.join(later.name_fault, rows_before);
+        for (numbers, later) in self.numbers.iter_mut().zip(later.numbers) {
+            numbers.join(later, rows_before);
+        }
+        if let (Some(names), Some(later)) = (&mut self.names, later.names) {
+            names.append(later)?;
+        }
+        self.values.push(&later.values.finish()?)
     }
 
     pub fn are_names(&self) -> bool {

@@ -65,7 +65,12 @@ impl<'a> Table<'a> {
         };
         let (mut columns, cells) = (self.choice.columns(), scan.cells.finish()?);
         let mut split = RawSplit::new(&self.origin, Vec::new(), labels);
-        split.warnings = [&self.choice.warnings[..], &scan.warnings].concat();
+        split.warnings.clone_from(&self.choice.warnings);
+        let short_row = scan
+            .short_row
+            .0
+            .map(|it| format!("row {} {}", it.row, it.problem));
+        split.warnings.extend(short_row);
         let (names, features) = (&columns.features, &scan.features);
         columns.encoding = match self.plan {
             Plan::Learn => Some(self.learn(&cells, names, features, &mut split)?),

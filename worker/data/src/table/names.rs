@@ -11,7 +11,7 @@ pub const NAME_BYTES_MAX: usize = 256;
 
 #[derive(Clone, Default)]
 pub struct Names {
-    codes: HashMap<String, usize>,
+    codes: HashMap<String, usize, foldhash::fast::RandomState>,
     /// Each name with its count of rows. A name's place here is its code.
     pub counted: Vec<(String, usize)>,
     /// The start of the first name that was too long or too many, and the rows that have such.
@@ -20,10 +20,10 @@ pub struct Names {
 
 impl Names {
     /// Starts with names that have a code however many others come.
-    pub fn of(known: &[String]) -> Self {
+    pub fn of<'a>(known: impl Iterator<Item = &'a String> + Clone) -> Self {
         Self {
-            codes: known.iter().cloned().zip(0..).collect(),
-            counted: known.iter().map(|name| (name.clone(), 0)).collect(),
+            codes: known.clone().cloned().zip(0..).collect(),
+            counted: known.map(|name| (name.clone(), 0)).collect(),
             uncoded: None,
         }
     }
@@ -50,6 +50,27 @@ impl Names {
         None
     }
 
+    /// Whether every name of a later part would have got a code here.
+    pub fn fits(&self, later: &Self, most: usize) -> bool {
+        let is_new = |name: &&String| !self.codes.contains_key(*name);
+        later.uncoded.is_none()
+            && self.codes.len() + later.codes.keys().filter(is_new).count() <= most
+    }
+
+    /// Adds the names of a later part, and gives the code here for each of its codes.
+    pub fn join(&mut self, later: Self) -> Vec<usize> {
+        let join = |(name, rows): (String, usize)| {
+            let code = *self.codes.entry(name.clone()).or_insert(self.counted.len());
+            match self.counted.get_mut(code) {
+                Some(counted) => counted.1 += rows,
+                None => self.counted.push((name, rows)),
+            }
+            code
+        };
+        later.counted.into_iter().map(join).collect()
+    }
+
+    #[inline]
     fn count(&mut self, name: &str) -> Option<usize> {
         let code = *self.codes.get(name)?;
         self.counted[code].1 += 1;

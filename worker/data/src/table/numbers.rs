@@ -23,7 +23,7 @@ pub struct Advice {
 
 impl Numbers {
     /// The cell's number, or NaN for a gap or a fault.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, row: usize, cell: Cell, meaning: Meaning, advice: Advice) -> f64 {
         let number = match meaning {
             Meaning::Number(number) => number,
@@ -33,14 +33,14 @@ impl Numbers {
             }
             Meaning::Gap | Meaning::Placeholder if advice.for_gap.is_none() => return f64::NAN,
             _ => {
-                self.fault.note(row, || problem(cell, meaning, advice));
+                self.fault.note(row, move || problem(cell, meaning, advice));
                 return f64::NAN;
             }
         };
-        self.has_others_than_0_and_1 |= number != 0.0 && number != 1.0;
+        self.has_others_than_0_and_1 |= (number != 0.0) & (number != 1.0);
         // A `True` among measurements is a mistake, and not a 1.
         if self.has_truth_values && self.has_others_than_0_and_1 {
-            self.fault.note(row, || {
+            self.fault.note(row, move || {
                 format!(
                     ": with {:?}, the column has both True or False and numbers other than 1 and \
                      0; keep to one kind",
@@ -49,6 +49,19 @@ impl Numbers {
             });
         }
         number
+    }
+
+    /// Whether a later part can be joined without missing the cell that mixes two kinds.
+    pub fn fits(&self, later: &Self) -> bool {
+        let is_mixed = (self.has_truth_values || later.has_truth_values)
+            && (self.has_others_than_0_and_1 || later.has_others_than_0_and_1);
+        !is_mixed || self.fault.0.is_some()
+    }
+
+    pub fn join(&mut self, later: Self, rows_before: usize) {
+        self.has_truth_values |= later.has_truth_values;
+        self.has_others_than_0_and_1 |= later.has_others_than_0_and_1;
+        self.fault.join(later.fault, rows_before);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::cell::Cell;
+use super::cell::{Cell, FirstFault};
 use super::columns::Choice;
 use super::feature::Feature;
 use super::label::LabelColumns;
@@ -18,7 +18,8 @@ pub struct Scan<'a> {
     /// What [`Feature::take`] gave for each cell.
     pub cells: Spool,
     pub rows: usize,
-    pub warnings: Vec<String>,
+    /// The first row that lacks some of the features.
+    pub short_row: FirstFault,
     row_bytes: Vec<[u8; 4]>,
 }
 
@@ -26,6 +27,24 @@ pub struct Scan<'a> {
 pub type Feed<'a> = &'a dyn Fn(&mut Scan) -> Result<()>;
 
 impl<'a> Scan<'a> {
+    fn new(
+        choice: &'a Choice,
+        decimal: Option<Decimal>,
+        features: Vec<Feature>,
+        labels: LabelColumns,
+    ) -> Self {
+        Self {
+            choice,
+            decimal,
+            row_bytes: vec![[0; 4]; features.len()],
+            features,
+            labels,
+            cells: Spool::default(),
+            rows: 0,
+            short_row: FirstFault::default(),
+        }
+    }
+
     /// Reads the table once, or twice if a column's first cells were not like the rest.
     pub fn run(
         choice: &'a Choice,
@@ -35,16 +54,8 @@ impl<'a> Scan<'a> {
         feed: Feed,
     ) -> Result<Self> {
         let pass = |features: Vec<Feature>, labels_are_names| {
-            let mut scan = Self {
-                choice,
-                decimal,
-                row_bytes: vec![[0; 4]; features.len()],
-                features,
-                labels: LabelColumns::new(choice.labels.len(), request, labels_are_names),
-                cells: Spool::default(),
-                rows: 0,
-                warnings: Vec::new(),
-            };
+            let labels = LabelColumns::new(choice.labels.len(), request, labels_are_names);
+            let mut scan = Self::new(choice, decimal, features, labels);
             feed(&mut scan).map(|()| scan)
         };
         let mut scan = pass(features.into(), false)?;
@@ -79,5 +90,41 @@ impl<'a> Scan<'a> {
         }
         self.rows += 1;
         self.cells.push(self.row_bytes.as_flattened())
+    }
+
+    /// An empty scan for a later part of the table, which goes on as this one would.
+    pub fn fork(&self) -> Self {
+        let features = self.features.iter().map(Feature::fork).collect();
+        Self::new(self.choice, self.decimal, features, self.labels.fork())
+    }
+
+    /// Whether joining the part that follows gives what reading on would.
+    pub fn fits(&self, later: &Self) -> bool {
+        let mut features = self.features.iter().zip(&later.features);
+        features.all(|(feature, later)| feature.fits(later)) && self.labels.fits(&later.labels)
+    }
+
+    /// Adds a part that [fits](Self::fits), and whose rows were counted from after `rows_before`.
+    pub fn join(&mut self, later: Self, rows_before: usize) -> Result<()> {
+        self.rows += later.rows;
+        self.short_row.join(later.short_row, rows_before);
+        self.labels.join(later.labels, rows_before)?;
+        let features = self.features.iter_mut().zip(later.features);
+        let codes = features.map(|(feature, later)| feature.join(later, rows_before));
+        let changes = |codes: &[usize]| !codes.iter().copied().eq(0..codes.len());
+        let recoded = Vec::from_iter(codes.enumerate().filter(|(_, codes)| changes(codes)));
+        let cells = later.cells.finish()?;
+        if recoded.is_empty() {
+            return self.cells.push(&cells);
+        }
+        for row in cells.as_chunks().0.chunks(self.features.len()) {
+            self.row_bytes.copy_from_slice(row);
+            for (index, codes) in &recoded {
+                let code = codes[f32::from_le_bytes(row[*index]) as usize];
+                self.row_bytes[*index] = (code as f32).to_le_bytes();
+            }
+            self.cells.push(self.row_bytes.as_flattened())?;
+        }
+        Ok(())
     }
 }

@@ -58,15 +58,16 @@ impl CommonOptions {
         let replicas = instance.communicator.topology().num_total_replicas();
         // Results do not depend on the batch size, so a batch that the data cannot fill is cut.
         let batch_size = |data: &DataSet| self.batch_size.min(data.len().div_ceil(replicas));
-        let (graph, mut data, scores) = match BuiltIn::named(&self.model) {
+        let options = &self.data.clone().threads(instance.threads);
+        let (graph, data, scores) = match BuiltIn::named(&self.model) {
             Some(model) => {
                 self.using.check_built_in()?;
                 let name = model.name();
-                let train = self.data.load_splits(&Needs::default())?.train;
+                let train = options.load_splits(&Needs::default())?.train;
                 let outputs = train.target().context("the data has no labels")?.width();
                 let mut needs = train.needs(&Needs::default());
                 needs.outputs = Some(outputs);
-                let data = load_data(&self.data, &needs)?;
+                let data = load_data(options, &needs)?;
                 instance.console.warn(format_args!(
                     "{name} is untrained: for a trained model, give --model its run folder"
                 ));
@@ -79,7 +80,7 @@ impl CommonOptions {
             None => {
                 let file =
                     ModelFile::open_everywhere(&self.model, self.using, &instance.communicator)?;
-                let data = file.load_data(&self.data, load_data)?;
+                let data = file.load_data(options, load_data)?;
                 (
                     file.graph(batch_size(&data), &data.sample_shapes())?,
                     data,
@@ -87,7 +88,6 @@ impl CommonOptions {
                 )
             }
         };
-        data.set_threads(instance.threads);
         instance.console.note(data.describe());
         for note in data.notes() {
             instance.console.note(format_args!("  {note}"));

@@ -114,12 +114,9 @@ impl Options {
         self.objective.validate()
     }
 
-    /// The splits, whose images are decoded on this many threads.
+    /// The splits, which are read on this many threads.
     pub fn load_data(&self, needs: &Needs, threads: usize) -> anyhow::Result<Splits> {
-        let mut data = self.data.load_splits(needs)?;
-        for split in [&mut data.train].into_iter().chain(&mut data.test) {
-            split.set_threads(threads);
-        }
+        let mut data = self.data.clone().threads(threads).load_splits(needs)?;
         if !self.augment.is_empty() {
             data.train.augment(&self.augment, self.seed)?;
         }

@@ -24,7 +24,7 @@ impl<'a> Layout<'a> {
     /// `is_known` tells whether a cell is the name of a column that is looked for.
     pub fn find(text: &'a str, is_known: impl Fn(&str) -> bool) -> Result<Self> {
         ensure!(
-            !text.contains('\0'),
+            memchr::memchr(0, text.as_bytes()).is_none(),
             "it is neither a text table nor in another format that is read"
         );
         let mut rows = declared_separator(text).unwrap_or_else(|| likely_separator(text));

@@ -1,27 +1,28 @@
 //! CSV and TSV, as people and spreadsheets save them.
 
+mod cursor;
 mod layout;
+mod parts;
+mod plain;
 mod records;
 
 use std::path::Path;
 
 use anyhow::{Result, bail};
 
+use self::cursor::Cursor;
 use self::layout::Layout;
 use self::records::{Record, Records};
 use super::Table;
-use super::cell::Cell;
 use super::columns::{self, Choice};
 use super::feature::Kind;
-use super::scan::Scan;
 use crate::bytes::Bytes;
 use crate::decimal::{self, Decimal, Evidence};
 use crate::raw::{RawSplit, Request};
 
 pub fn read(path: &Path, request: Request) -> Result<RawSplit> {
-    Bytes::read_file(path, |file| {
-        let text = file.to_utf8()?;
-        let layout = Layout::find(str::from_utf8(&text)?, columns::is_known(request))?;
+    Bytes::read_text(path, |text| {
+        let layout = Layout::find(text, columns::is_known(request))?;
         let choice = Choice::new(layout.header, layout.width, request)?;
         let mut table = Table::new(path.display(), choice, request)?;
         let decimal = match request.options.decimal {
@@ -29,40 +30,10 @@ pub fn read(path: &Path, request: Request) -> Result<RawSplit> {
             None => find_decimal(layout.rows.clone(), &mut table)?,
         };
         table.read(Some(decimal), &|scan| {
-            feed(layout.rows.clone(), &table.choice, scan)
+            let cursor = Cursor::new(layout.rows.clone(), decimal, &table.choice);
+            parts::feed(cursor, request.options.threads, scan)
         })
     })
-}
-
-fn feed(mut rows: Records, choice: &Choice, scan: &mut Scan) -> Result<()> {
-    let mut record = Record::default();
-    let needed = choice.features.iter().max().map_or(0, |last| last + 1);
-    while rows.read(&mut record)? {
-        check_width(&record, choice)?;
-        if record.width < needed && scan.warnings.is_empty() {
-            scan.warnings.push(format!(
-                "row {} ends after {} of {} cells; what a short row lacks is read as gaps",
-                record.row,
-                record.width,
-                choice.names.len()
-            ));
-        }
-        scan.row(record.row, |column| Cell::Text(record.cell(column)))?;
-    }
-    Ok(())
-}
-
-/// A cell under no name means that its row has slipped, or that a separator is not quoted.
-fn check_width(record: &Record, choice: &Choice) -> Result<()> {
-    let beyond = choice.names.len()..record.cells.len();
-    let mut unnamed = choice.unnamed.iter().copied().chain(beyond);
-    match unnamed.find(|&column| !record.cell(column).is_empty()) {
-        Some(column) => bail!(
-            "{} has a value, but the header has no name for it",
-            choice.place(record.row, column)
-        ),
-        None => Ok(()),
-    }
 }
 
 /// The mark that the first telling number has.

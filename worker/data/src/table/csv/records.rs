@@ -51,10 +51,33 @@ impl<'a> Records<'a> {
         }
     }
 
+    /// The text that is still to be read.
+    pub fn rest(&self) -> &'a str {
+        self.rest
+    }
+
+    /// The number of the last row that was read.
+    pub fn row(&self) -> usize {
+        self.row
+    }
+
+    /// Goes on to where `left` bytes are left, and takes `row` rows to lie before that.
+    pub fn jump(&mut self, left: usize, row: usize) {
+        (self.rest, self.row) = (&self.rest[self.rest.len() - left..], row);
+    }
+
+    /// Passes a row of this many bytes, and gives its number.
+    #[inline]
+    pub fn skip_row(&mut self, length: usize) -> usize {
+        self.rest = &self.rest[length..];
+        self.row += 1;
+        self.row
+    }
+
     /// Whether any cell could hold a point or a comma.
     pub fn may_have_decimal_marks(&self) -> bool {
-        let comma = if self.separator == ',' { '"' } else { ',' };
-        self.rest.contains('.') || self.rest.contains(comma)
+        let comma = if self.separator == ',' { b'"' } else { b',' };
+        memchr::memchr2(b'.', comma, self.rest.as_bytes()).is_some()
     }
 
     /// Reads the next row into `record`, unless the text has ended.
@@ -68,7 +91,8 @@ impl<'a> Records<'a> {
         Ok(false)
     }
 
-    fn read_row(&mut self, Record { row, cells, width }: &mut Record<'a>) -> Result<()> {
+    /// Reads one row, which may be blank.
+    pub fn read_row(&mut self, Record { row, cells, width }: &mut Record<'a>) -> Result<()> {
         self.row += 1;
         *row = self.row;
         cells.clear();
@@ -77,42 +101,21 @@ impl<'a> Records<'a> {
                 column <= COLUMNS_MAX,
                 "row {row} has over {COLUMNS_MAX} cells"
             );
-            let cell = match self.plain_cell() {
-                Some(cell) => cell.into(),
-                None => self.cell(column)?,
-            };
+            let cell = self.cell(column)?;
             // Empty cells take room only once a filled one follows them.
             if !cell.is_empty() {
-                while cells.len() + 1 < column {
-                    cells.push("".into());
-                }
+                cells.resize(column - 1, Cow::Borrowed(""));
                 cells.push(cell);
             }
             *width = column;
-            let mut letters = self.rest.chars();
-            if letters.next() != Some(self.separator) {
-                break;
+            match self.rest.strip_prefix(self.separator) {
+                Some(rest) => self.rest = rest,
+                None => break,
             }
-            self.rest = letters.as_str();
         }
         self.rest = self.rest.strip_prefix('\r').unwrap_or(self.rest);
         self.rest = self.rest.strip_prefix('\n').unwrap_or(self.rest);
         Ok(())
-    }
-
-    /// Takes a cell of ASCII letters with no space or quote, as most are, without decoding it.
-    #[inline]
-    fn plain_cell(&mut self) -> Option<&'a str> {
-        let is_separator = |byte: u8| u32::from(byte) == u32::from(self.separator);
-        let is_plain = |byte: u8| (b'#'..=b'~').contains(&byte) && !is_separator(byte);
-        let bytes = self.rest.as_bytes();
-        let end = bytes.iter().position(|&byte| !is_plain(byte))?;
-        let next = bytes[end];
-        (next.is_ascii() && is_separator(next) || matches!(next, b'\n' | b'\r')).then(|| {
-            let cell;
-            (cell, self.rest) = self.rest.split_at(end);
-            cell
-        })
     }
 
     fn cell(&mut self, column: usize) -> Result<Cow<'a, str>> {

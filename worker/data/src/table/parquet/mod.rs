@@ -53,7 +53,7 @@ fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 fn open(file: &Bytes) -> Result<File> {
-    File::new(bytes::Bytes::from_owner(file.clone())).context(DAMAGED)
+    File::new(file.0.clone()).context(DAMAGED)
 }
 
 fn column_names(file: &File) -> Result<Vec<String>> {
