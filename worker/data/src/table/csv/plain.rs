@@ -165,7 +165,7 @@ mod tests {
             " ", "e", "é", "/", ":", "\r", "\n", "\u{a0}",
         ];
         let mut numbers = 0;
-        for case in 0..200_000 {
+        for case in 0..250_000 {
             let piece = |index| pieces[digest([case, index]) as usize % pieces.len()];
             let text = String::from_iter((0..1 + case % 9).map(piece)) + "\r\nnext row";
             let (separator, decimal) =
