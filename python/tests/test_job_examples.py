@@ -29,7 +29,9 @@ def files(tmp_path_factory):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end")
     wrapped.save_pretrained(folder / "model")
-    config = GPT2Config(vocab_size=10, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(
+        vocab_size=10, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     GPT2LMHeadModel(config).save_pretrained(folder / "model")
     return folder
 
@@ -38,7 +40,9 @@ def train(files, instances, mode, *options):
     script = program("job_examples.py", ROOT / "examples", files, mode)
     finished = attempt(*launcher(instances, 4), "--no-tags", *options, *script)
     assert finished.returncode == 0, finished.stderr
-    return re.findall(r"trained 4 steps; weights_sha256 (\w+)", finished.stderr), finished.stderr
+    return re.findall(
+        r"(?m)^trained 4 steps; weights_sha256 (\w+)", finished.stderr
+    ), finished.stderr
 
 
 def test_plain_pytorchs_gradient_and_one_hash_on_three_then_two_then_one_instance(files):

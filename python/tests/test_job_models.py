@@ -7,7 +7,9 @@ from support import launcher, program, run
 
 
 def results(instances, *arguments):
-    return json.loads(run(*launcher(instances, 4), "--no-tags", *program("job_models.py", *arguments)))
+    return json.loads(
+        run(*launcher(instances, 4), "--no-tags", *program("job_models.py", *arguments))
+    )
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,7 @@ def test_a_step_that_kills_whoever_runs_it_ends_the_job(tmp_path):
 
 
 def test_a_signal_loses_no_step(quiet, tmp_path):
-    stopped = play("signal", tmp_path)
+    stopped = play("signal", tmp_path, "--max-restarts", 0)
     assert (stopped.returncode, stopped.stdout) == (143, ""), stopped.stderr
     lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4, 5]
