@@ -7,12 +7,13 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
-use poprun_launcher::Options;
+use poprun_launcher::{Options, StatusOptions};
 use poprun_worker::Job;
 
 const USAGE: &str = "\
 poprun-rs [OPTIONS] [--] PROGRAM [ARGS]...
-       poprun-rs [OPTIONS] JOB [JOB OPTIONS]";
+       poprun-rs [OPTIONS] JOB [JOB OPTIONS]
+       poprun-rs status [--stacks] [--json] [PID]";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -23,10 +24,15 @@ Examples:
   Use two hosts, and carry on if one of them is lost:
     poprun-rs --host a,b --num-instances 4 --max-restarts 3 --min-instances 2 train --output run
   Stand in for torchrun:
-    poprun-rs --standalone --nproc-per-node 2 train.py";
+    poprun-rs --standalone --nproc-per-node 2 train.py
+  Stand in for mpirun:
+    poprun-rs -np 4 ./hello
+  See where a running job hangs:
+    poprun-rs status --stacks";
 
 pub enum Request {
     Completions(Shell),
+    Status(StatusOptions),
     /// With the program and its arguments.
     Program(Options, Vec<OsString>),
     /// With the words that the job was parsed from.
@@ -71,8 +77,19 @@ struct WithJobs {
     job: Option<Job>,
 }
 
+/// Only as the first word does `status` mean this. After a launch option it is a program.
+#[derive(Parser)]
+#[command(name = "poprun-rs")]
+enum WithStatus {
+    Status(StatusOptions),
+}
+
 /// Exits with help, or with status 2 and an error, where that is the answer.
 pub fn parse(arguments: Vec<OsString>) -> Request {
+    if arguments.get(1).is_some_and(|word| word == "status") {
+        let WithStatus::Status(options) = WithStatus::parse_from(arguments);
+        return Request::Status(options);
+    }
     let first_reading = WithoutJobs::try_parse_from(&arguments)
         .ok()
         .filter(|_| arguments.len() > 1);

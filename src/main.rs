@@ -18,15 +18,16 @@ fn main() -> ExitCode {
     if let Some(status) = poprun_launcher::serve_if_agent() {
         return status;
     }
-    run(cli::parse(std::env::args_os().collect())).unwrap_or_else(|bad_options| {
+    run().unwrap_or_else(|bad_options| {
         eprintln!("error: {bad_options}");
         ExitCode::from(2)
     })
 }
 
 /// Fails only for bad options. Whatever goes wrong later is printed where it happens.
-fn run(request: Request) -> Result<ExitCode, Box<dyn Error>> {
-    match request {
+fn run() -> Result<ExitCode, Box<dyn Error>> {
+    match cli::parse(Options::respell(std::env::args_os().collect())?) {
+        Request::Status(options) => Ok(poprun_launcher::show_status(&options)),
         Request::Completions(shell) => Ok(cli::print_completions(shell)),
         Request::Program(options, words) => {
             Ok(poprun_launcher::launch(options, Program::External(words))?)

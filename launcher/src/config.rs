@@ -1,6 +1,7 @@
 //! The launch options, checked against each other and resolved.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -9,17 +10,19 @@ use popdist::{Subnet, Topology, Transport};
 
 use crate::error::BadOptions;
 use crate::hosts::{self, Host};
-use crate::layout::{self, Layout, counted};
+use crate::layout::{self, Capacity, Layout, counted};
 use crate::options::mpi::MpiArgs;
-use crate::options::{MAX_INSTANCES, Options, PerNode};
-use crate::output::Tags;
+use crate::options::{MAX_INSTANCES, Options};
+use crate::output::{Console, Piece, Tags};
 use crate::program::Program;
-use crate::protocol::Export;
+use crate::protocol::{Export, Outbox, Stream, ToAgent};
 use crate::sys::cpus::{self, Binding};
+use crate::sys::terminal::Size;
 
 pub(crate) struct Config {
     pub options: Options,
     pub program: Program,
+    pub is_torchrun_line: bool,
     pub hosts: Vec<Host>,
     /// With `--nnodes`, this supposes that every node runs as many instances as this one.
     pub layout: Layout,
@@ -48,7 +51,7 @@ impl Config {
             .ok_or_else(|| format!("--rsh {rsh:?} is not a command"))?;
         let node_rank = node_rank(&options)?;
         let hosts = hosts(&options, node_rank)?;
-        let layout = layout_of(&options, instances_per_host(&options, &hosts)?);
+        let layout = layout_of(&options, instances_per_host(&options, &hosts, &program)?);
         let instances = match node_rank.filter(|_| !options.dry_run) {
             // Each other node brings its own count, which node 0 checks when it has heard them.
             Some(rank) => layout.per_host[rank] + options.torchrun.nnodes - 1..=MAX_INSTANCES,
@@ -65,14 +68,28 @@ impl Config {
         } else {
             Tags::Index
         };
+        let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
+        let own_log_dir = (options
+            .torchrun
+            .needs_logs()
+            .then(|| crate::secret::random(4)))
+        .transpose()
+        .map_err(|error| error.to_string())?
+        .map(|name| absolute(std::env::temp_dir().join(format!("poprun-rs-logs-{name}"))));
         Ok(Self {
+            is_torchrun_line: program.is_torchruns(&options),
             program: program.with_interpreter(&options),
             binding: options
                 .bind_to
                 .or(mpi.binding)
                 .or(options.poprun.binding())
                 .unwrap_or(Binding::Numa),
-            log_dir: options.log_dir.clone().or(mpi.log_dir),
+            log_dir: options
+                .log_dir
+                .clone()
+                .or(mpi.log_dir)
+                .map(absolute)
+                .or(own_log_dir),
             without_effect: without_effect(&options, &hosts, mpi.without_effect),
             options,
             hosts,
@@ -133,7 +150,57 @@ impl Config {
             .unwrap_or(self.options.verbose > 0 || self.program.is_built_in())
     }
 
-    pub fn shows_output_of(&self, instance: u32, layout: &Layout) -> bool {
+    pub fn open_console(&self) -> io::Result<Console> {
+        let filters = self.options.torchrun.duplicate_filters();
+        let console = Console::open(self.tags, self.log_dir.as_deref(), filters)?;
+        let is_own = self.options.torchrun.needs_logs() && self.options.log_dir.is_none();
+        if let Some(folder) = self.log_dir.as_ref().filter(|_| is_own) {
+            console.note(format!("poprun-rs: the logs are in {}", folder.display()));
+        }
+        Ok(console)
+    }
+
+    /// An instance's output, with what is to become of it.
+    pub fn piece(
+        &self,
+        layout: &Layout,
+        instance: u32,
+        stream: Stream,
+        bytes: Vec<u8>,
+        from: &Outbox<ToAgent>,
+    ) -> Piece {
+        let (torchrun, local_rank) = (&self.options.torchrun, layout.local_index(instance));
+        let [is_redirected, is_teed] = torchrun.redirects_and_tees(local_rank, stream as usize);
+        let tag = || {
+            let template = std::env::var("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+            (template.unwrap_or("[${role_name}${local_rank}]:".into()))
+                .replace("${rank}", &instance.to_string())
+                .replace("${local_rank}", &local_rank.to_string())
+                .replace("${role_name}", torchrun.role())
+        };
+        Piece {
+            instance,
+            stream,
+            bytes,
+            is_shown: self.shows_output_of(instance, layout) && (is_teed || !is_redirected),
+            tee_tag: is_teed.then(tag),
+            from: from.clone(),
+        }
+    }
+
+    /// The size that instances see of each stream that is a terminal, and stays theirs alone.
+    pub fn terminals(&self) -> [Option<Size>; 2] {
+        let is_passed_on = !self.program.is_built_in() && !self.options.torchrun.needs_logs();
+        let tag = self.tags.of(self.layout.instances() - 1, Stream::Stdout);
+        let beside_tag = |size: Size| Size {
+            columns: size.columns.saturating_sub(tag.len() as u16),
+            ..size
+        };
+        [Size::of(io::stdout()), Size::of(io::stderr())]
+            .map(|it| it.filter(|_| is_passed_on).map(beside_tag))
+    }
+
+    fn shows_output_of(&self, instance: u32, layout: &Layout) -> bool {
         let (indices, local_indices) = (
             &self.options.only_output_from_instance,
             &self.options.torchrun.local_ranks_filter,
@@ -169,32 +236,50 @@ fn node_rank(options: &Options) -> Result<Option<usize>, BadOptions> {
 
 fn hosts(options: &Options, node_rank: Option<usize>) -> Result<Vec<Host>, BadOptions> {
     if node_rank.is_some() {
-        let node = |rank| Host {
-            name: format!("node {rank}"),
-            slots: None,
-        };
+        let node = |rank| Host::new(format!("node {rank}"));
         return Ok((0..options.torchrun.nnodes).map(node).collect());
     }
     match &options.hostfile {
         Some(path) => hosts::from_file(path),
-        None if options.host.is_empty() => Ok(vec![Host::local()]),
+        None if options.host.is_empty() => Ok(vec![Host::new("localhost".into())]),
         None => hosts::from_lists(&options.host),
     }
 }
 
-fn instances_per_host(options: &Options, hosts: &[Host]) -> Result<Vec<u32>, BadOptions> {
-    let nodes = options.torchrun.nnodes;
-    let instances = match options.torchrun.nproc_per_node {
-        Some(PerNode::Count(count)) => count * hosts.len() as u32,
-        Some(PerNode::OnePerCore) => cpus::available() * hosts.len() as u32,
-        None => options.num_instances.unwrap_or(nodes),
-    };
+fn instances_per_host(
+    options: &Options,
+    hosts: &[Host],
+    program: &Program,
+) -> Result<Vec<u32>, BadOptions> {
+    let (nodes, mpirun) = (options.torchrun.nnodes, &options.mpirun);
+    let per_node = options
+        .torchrun
+        .nproc_per_node
+        .map(|it| it.count(!program.is_built_in()));
+    let per_node = per_node.transpose()?.or(mpirun.per_host());
+    let instances = (options.instances())
+        .or(per_node.map(|count| count * hosts.len() as u32))
+        .unwrap_or(nodes);
     if instances < nodes {
         return Err(format!("--num-instances {instances} is less than --nnodes {nodes}").into());
+    } else if instances > MAX_INSTANCES {
+        check_instances(options, &(instances..=instances))?;
     }
-    let slots: Vec<_> = hosts.iter().map(|host| host.slots).collect();
-    layout::spread(instances, &slots).ok_or_else(|| {
-        let slots = counted(slots.iter().flatten().sum(), "slot");
+    let mut unplaced = instances;
+    let capacity = |host: &Host| {
+        let slots = host.slots.filter(|_| !mpirun.oversubscribes());
+        let filled = mpirun
+            .per_host()
+            .map(|count| count.min(slots.unwrap_or(count)).min(unplaced));
+        unplaced -= filled.unwrap_or(0);
+        Capacity {
+            slots: filled.or(slots),
+            share: if per_node.is_some() { 1 } else { host.share },
+        }
+    };
+    let capacities = Vec::from_iter(hosts.iter().map(capacity));
+    layout::spread(instances, &capacities).ok_or_else(|| {
+        let slots = counted(capacities.iter().filter_map(|it| it.slots).sum(), "slot");
         format!(
             "the hosts have {slots}, too few for {}",
             counted(instances, "instance")
@@ -262,11 +347,13 @@ fn exports(
     instances: u32,
 ) -> Result<Vec<Export>, BadOptions> {
     let mut exports = Vec::new();
-    let for_all = mpi
-        .exports
-        .iter()
-        .map(OsStr::new)
-        .chain(options.export.iter().map(OsString::as_os_str));
+    let from_mpirun = Vec::from_iter(options.mpirun.exports());
+    let for_all = mpi.exports.iter().map(OsStr::new).chain(
+        from_mpirun
+            .iter()
+            .chain(&options.export)
+            .map(OsString::as_os_str),
+    );
     for word in for_all {
         exports.extend(export(word, None)?);
     }
@@ -317,12 +404,7 @@ fn export(word: &OsStr, only_instance: Option<u32>) -> Result<Option<Export>, Ba
 }
 
 fn without_effect(options: &Options, hosts: &[Host], from_mpi: Vec<String>) -> Vec<String> {
-    let mut names: Vec<String> = options
-        .poprun
-        .without_effect()
-        .chain(options.torchrun.without_effect())
-        .map(String::from)
-        .collect();
+    let mut names = Vec::from_iter(options.without_effect());
     if options.host_subnet.is_some() && hosts.len() == 1 {
         names.push("--host-subnet with a single host".into());
     }

@@ -19,13 +19,16 @@ pub(crate) struct Host {
     pub name: String,
     /// The most instances that it takes.
     pub slots: Option<u32>,
+    /// How often a host file names it without giving its slots.
+    pub share: u32,
 }
 
 impl Host {
-    pub fn local() -> Self {
+    pub fn new(name: String) -> Self {
         Self {
-            name: "localhost".into(),
+            name,
             slots: None,
+            share: 1,
         }
     }
 
@@ -44,7 +47,11 @@ pub(crate) fn from_lists(lists: &[String]) -> Result<Vec<Host>, BadOptions> {
             add_entry(&mut hosts, entry).map_err(|why| format!("--host {list:?}: {why}"))?;
         }
     }
-    merge(hosts).map_err(|why| format!("--host: {why}").into())
+    let hosts = merge(hosts).map_err(|why| format!("--host: {why}"))?;
+    Ok(hosts
+        .into_iter()
+        .map(|host| Host { share: 1, ..host })
+        .collect())
 }
 
 pub(crate) fn from_file(path: &Path) -> Result<Vec<Host>, BadOptions> {
@@ -106,7 +113,10 @@ fn add_entry(hosts: &mut Vec<Host>, entry: &str) -> Result<(), String> {
     }
     for name in expand(pattern)? {
         check_name(&name)?;
-        hosts.push(Host { name, slots });
+        hosts.push(Host {
+            slots,
+            ..Host::new(name)
+        });
     }
     if hosts.len() > MAX_ENTRIES {
         Err(too_many())
@@ -142,6 +152,7 @@ fn merge(entries: Vec<Host>) -> Result<Vec<Host>, String> {
         let place = *places.entry(key).or_insert(hosts.len());
         match hosts.get_mut(place) {
             Some(known) => {
+                known.share += u32::from(entry.slots.is_none());
                 known.slots = known
                     .slots
                     .zip(entry.slots)

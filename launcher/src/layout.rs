@@ -102,24 +102,34 @@ impl Layout {
     }
 }
 
-/// Spreads `instances` as evenly as the hosts' slots allow, the first hosts taking any extra.
-/// `None` when the slots are too few.
-pub(crate) fn spread(instances: u32, slots: &[Option<u32>]) -> Option<Vec<u32>> {
-    let mut per_host = vec![0; slots.len()];
-    let mut left = instances;
-    while left > 0 {
-        let before = left;
-        for (count, slots) in per_host.iter_mut().zip(slots) {
-            if left > 0 && slots.is_none_or(|slots| *count < slots) {
-                *count += 1;
-                left -= 1;
-            }
-        }
-        if left == before {
-            return None;
-        }
+/// How many instances a host takes at most, and its share of them beside the other hosts.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    pub slots: Option<u32>,
+    pub share: u32,
+}
+
+/// Spreads `instances` by the hosts' shares, as far as their slots allow, the first hosts taking any
+/// extra. `None` when the slots are too few.
+pub(crate) fn spread(instances: u32, hosts: &[Capacity]) -> Option<Vec<u32>> {
+    let mut per_host = vec![0; hosts.len()];
+    for _ in 0..instances {
+        let has_room = |&host: &usize| hosts[host].slots.is_none_or(|it| per_host[host] < it);
+        let load = |host: usize| (f64::from(per_host[host]) + 0.5) / f64::from(hosts[host].share);
+        let emptiest = (0..hosts.len())
+            .filter(has_room)
+            .min_by(|&a, &b| load(a).total_cmp(&load(b)))?;
+        per_host[emptiest] += 1;
     }
     Some(per_host)
+}
+
+/// Such as "instances 0-2, 5". The indices are in order.
+pub(crate) fn listed(instances: &[u32]) -> String {
+    let runs = instances.chunk_by(|one, next| one + 1 == *next);
+    let spans = Vec::from_iter(runs.map(|run| span(run[0]..run[0] + run.len() as u32)));
+    let plural = if instances.len() == 1 { "" } else { "s" };
+    format!("instance{plural} {}", spans.join(", "))
 }
 
 pub(crate) fn counted(count: u32, noun: &str) -> String {
@@ -139,6 +149,10 @@ mod tests {
 
     #[test]
     fn instances_are_spread_within_the_slots() {
+        let spread = |instances, slots: &[Option<u32>]| {
+            let capacity = |&slots| Capacity { slots, share: 1 };
+            spread(instances, &Vec::from_iter(slots.iter().map(capacity)))
+        };
         assert_eq!(spread(5, &[None, None]), Some(vec![3, 2]));
         assert_eq!(spread(1, &[None, None]), Some(vec![1, 0]));
         assert_eq!(spread(4, &[Some(1), Some(0), Some(3)]), Some(vec![1, 0, 3]));

@@ -18,16 +18,22 @@ mod config;
 mod connections;
 mod error;
 mod hosts;
+mod keyboard;
 mod layout;
+mod mpi;
 mod nodes;
 mod options;
 mod output;
+mod printable;
 mod program;
 mod protocol;
 mod route;
 mod scheduled;
 mod secret;
 mod silence;
+mod snapshot;
+mod stacks;
+mod status;
 mod supervisor;
 mod sys;
 
@@ -37,6 +43,7 @@ use std::process::ExitCode;
 pub use error::BadOptions;
 pub use options::Options;
 pub use program::Program;
+pub use status::{StatusOptions, show_status};
 
 use agent::{GUARD_FLAG, LOCAL_AGENT_FLAG, Place, REMOTE_AGENT_FLAG};
 use config::Config;
@@ -54,6 +61,7 @@ pub fn serve_if_agent() -> Option<ExitCode> {
         LOCAL_AGENT_FLAG => agent::run(&name, Place::Local),
         REMOTE_AGENT_FLAG => agent::run(&name, Place::Remote),
         GUARD_FLAG => agent::guard::watch(&name),
+        mpi::pmix::FLAG => mpi::pmix::serve(),
         _ => return None,
     };
     Some(status_of(served.map(|()| 0)).into())
@@ -66,7 +74,11 @@ pub fn topology(mut options: Options) -> Result<popdist::Topology, BadOptions> {
 }
 
 /// Runs the job to its end, and returns the status to exit with.
-pub fn launch(options: Options, program: Program) -> Result<ExitCode, BadOptions> {
+pub fn launch(mut options: Options, program: Program) -> Result<ExitCode, BadOptions> {
+    if let Some(status) = scheduled::become_instance(&options, &program)? {
+        return Ok(status);
+    }
+    scheduled::take_place_as_launcher(&mut options);
     let config = Config::resolve(options, program)?;
     print_without_effect(&config.without_effect);
     if config.options.dry_run {
@@ -83,6 +95,7 @@ pub fn launch(options: Options, program: Program) -> Result<ExitCode, BadOptions
         };
         return Ok(status_of(outcome).into());
     }
+    let _terminal = sys::terminal::Restorer::new();
     let outcome = match config.node_rank {
         None | Some(0) => supervisor::run(config),
         Some(rank) => block_on(nodes::follow(config, rank)),

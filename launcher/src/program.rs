@@ -27,35 +27,62 @@ impl Program {
         matches!(self, Program::BuiltIn(words) if words.iter().any(|word| word == "--json"))
     }
 
+    pub(crate) fn command_line(&self) -> String {
+        let (Program::External(words) | Program::BuiltIn(words)) = self;
+        words.join(" ".as_ref()).to_string_lossy().into()
+    }
+
+    /// Whether torchrun could have run this command line: it has an option that only torchrun has,
+    /// or leaves the choice of Python to the launcher.
+    pub(crate) fn is_torchruns(&self, options: &Options) -> bool {
+        let torchrun = &options.torchrun;
+        let is_marked = torchrun.is_used() || torchrun.no_python;
+        !self.is_built_in() && (is_marked || !self.interpreter(options).is_empty())
+    }
+
     /// Puts Python before a script or a module, as torchrun does.
     pub(crate) fn with_interpreter(self, options: &Options) -> Self {
-        let Program::External(words) = &self else {
-            return self;
+        let prefix = self.interpreter(options);
+        match self {
+            Program::External(words) => Program::External([prefix, words].concat()),
+            built_in => built_in,
+        }
+    }
+
+    fn interpreter(&self, options: &Options) -> Vec<OsString> {
+        let torchrun = &options.torchrun;
+        let first = match self {
+            Program::External(words) if !words.is_empty() => Path::new(&words[0]),
+            _ => return Vec::new(),
         };
-        let Some(first) = words.first().map(Path::new) else {
-            return self;
-        };
-        let prefix = if options.torchrun.module {
+        if torchrun.run_path {
+            vec![python()]
+        } else if torchrun.module {
             vec![python(), "-m".into()]
-        } else if !options.torchrun.no_python && needs_python(first, options.torchrun.is_used()) {
+        } else if !torchrun.no_python && needs_python(first, options) {
             vec![python()]
         } else {
-            return self;
-        };
-        Program::External([prefix, words.clone()].concat())
+            Vec::new()
+        }
     }
 }
 
 /// Outside a torchrun command line, a script that a shell could run keeps its own `#!` line.
-fn needs_python(program: &Path, as_torchrun: bool) -> bool {
+fn needs_python(program: &Path, options: &Options) -> bool {
+    let file = options
+        .mpirun
+        .wdir
+        .as_deref()
+        .unwrap_or(Path::new(""))
+        .join(program);
     let shell_could_run_it = || match program.components().count() {
-        1 => !program.exists() && on_path(program).is_some(),
-        _ => is_executable(program),
+        1 => !file.exists() && on_path(program).is_some(),
+        _ => is_executable(&file),
     };
     program
         .extension()
         .is_some_and(|extension| extension == "py")
-        && (as_torchrun || !shell_could_run_it())
+        && (options.torchrun.is_used() || !shell_could_run_it())
 }
 
 fn python() -> OsString {

@@ -1,27 +1,128 @@
 //! Launch options on a command line that another scheduler runs once for each instance.
 
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use nix::sys::signal::SigSet;
+use popdist::{Scheduler, Topology};
+
+use crate::error::BadOptions;
 use crate::options::{Options, names_given, print_without_effect};
+use crate::program::Program;
+
+/// Another launcher's name and job, if that has started this command more than once.
+fn outer_job() -> Option<(&'static str, Topology)> {
+    let name = match Scheduler::detect()? {
+        Scheduler::Torchrun => "torchrun",
+        Scheduler::OpenMpi | Scheduler::Mpich => "mpiexec",
+        Scheduler::Slurm => "srun",
+        Scheduler::Kubernetes => "Kubernetes",
+        _ => return None,
+    };
+    Some((name, Topology::from_env().ok()?)).filter(|(_, job)| job.num_instances() > 1)
+}
+
+/// Replaces this process with the program, as one instance of another launcher's job. Returns only
+/// if there is no such job, or with the status of a program that cannot run.
+pub(crate) fn become_instance(
+    options: &Options,
+    program: &Program,
+) -> Result<Option<ExitCode>, BadOptions> {
+    let Program::External(words) = program.clone().with_interpreter(options) else {
+        return Ok(None);
+    };
+    let is_scheduled = !words.is_empty() && outer_job().is_some();
+    let Some(settings) = is_scheduled
+        .then(|| options.as_scheduled_instance())
+        .flatten()
+    else {
+        return Ok(None);
+    };
+    for (name, value) in settings {
+        // SAFETY: no other thread has been started, so none is reading the environment.
+        unsafe { std::env::set_var(name, value) };
+    }
+    let config = popdist::Config::from_env().map_err(|error| error.to_string())?;
+    let (job, (host, port)) = (config.topology, Scheduler::master());
+    let host = if job.num_local_instances() == job.num_instances() {
+        Some("127.0.0.1".into())
+    } else {
+        host
+    };
+    let for_pytorch = [
+        ("RANK", Some(job.instance_index().to_string())),
+        ("WORLD_SIZE", Some(job.num_instances().to_string())),
+        ("LOCAL_RANK", Some(job.local_instance_index().to_string())),
+        (
+            "LOCAL_WORLD_SIZE",
+            Some(job.num_local_instances().to_string()),
+        ),
+        ("MASTER_ADDR", host),
+        ("MASTER_PORT", port.map(|port| port.to_string())),
+    ];
+    let unset = for_pytorch
+        .into_iter()
+        .filter(|(name, _)| std::env::var_os(name).is_none());
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).envs(config.variables());
+    command.envs(unset.filter_map(|(name, value)| Some((name, OsString::from(value?)))));
+    let _ = SigSet::from(nix::sys::signal::Signal::SIGXFSZ).thread_unblock();
+    let error = command.exec();
+    let _ = writeln!(
+        io::stderr(),
+        "error: cannot run {}: {error}",
+        words[0].display()
+    );
+    Ok(Some(
+        if error.kind() == io::ErrorKind::NotFound {
+            127
+        } else {
+            126
+        }
+        .into(),
+    ))
+}
+
+/// For a launcher that another has started several times: makes those the nodes of one job if
+/// `--nnodes` is their number, and otherwise says that they stay apart.
+pub(crate) fn take_place_as_launcher(options: &mut Options) {
+    let Some((name, job)) = outer_job().filter(|_| !options.dry_run) else {
+        return;
+    };
+    let (torchrun, count) = (&mut options.torchrun, job.num_instances());
+    if torchrun.nnodes as usize == count && torchrun.node_rank.is_none() {
+        torchrun.node_rank = Some(job.instance_index() as u32);
+        if torchrun.master_host().is_none() {
+            let (host, port) = Scheduler::master();
+            torchrun.master_addr = host.filter(|_| job.num_local_instances() < count);
+            torchrun.master_port = torchrun.master_port.or(port);
+        }
+    } else if torchrun.nnodes == 1 && job.instance_index() == 0 {
+        let _ = writeln!(
+            io::stderr(),
+            "warning: {name} has started this command {count} times, and each runs a separate job. \
+             For one job, leave out the number of instances, or add --nnodes {count}"
+        );
+    }
+}
 
 impl Options {
     /// If a scheduler started this process as one instance of a job, and the options ask for no
     /// instances of their own: the variables through which the options reach that instance.
     /// Instance 0 also says which options only a launcher could follow.
     pub fn as_scheduled_instance(&self) -> Option<Vec<(&'static str, String)>> {
-        let asks_for_launcher =
-            self.num_instances.is_some() || self.torchrun.is_used() || self.dry_run;
-        if asks_for_launcher || popdist::Scheduler::detect().is_none() {
+        let has_layout = self.instances().or(self.mpirun.per_host()).is_some();
+        let asks_for_launcher = has_layout || self.torchrun.is_used() || self.dry_run;
+        if asks_for_launcher || Scheduler::detect().is_none() {
             return None;
         }
-        if popdist::Topology::from_env().is_ok_and(|topology| topology.instance_index() == 0) {
+        if Topology::from_env().is_ok_and(|topology| topology.instance_index() == 0) {
             let names = self
                 .for_a_launcher()
                 .map(|name| format!("{name} without --num-instances, under a scheduler,"));
-            let others = self
-                .poprun
-                .without_effect()
-                .chain(self.torchrun.without_effect())
-                .map(String::from);
-            print_without_effect(&names.chain(others).collect::<Vec<_>>());
+            print_without_effect(&names.chain(self.without_effect()).collect::<Vec<_>>());
         }
         let seconds = |duration: std::time::Duration| duration.as_secs_f64().to_string();
         let variables = [
@@ -72,6 +173,18 @@ impl Options {
             ("-x", !self.export.is_empty()),
             ("--grace-period", self.grace_period.is_some()),
             ("--save-grace-period", self.save_grace_period.is_some()),
+            ("--output-timeout", self.output_timeout.is_some()),
+            ("--mpi", self.mpirun.mpi.is_some()),
+            ("--wdir", self.mpirun.wdir.is_some()),
+            ("--mca or -genv", self.mpirun.exports().next().is_some()),
+            ("--redirects or --tee", self.torchrun.needs_logs()),
+            ("--role", self.torchrun.role() != "default"),
+            ("--rdzv-id", self.torchrun.rdzv_id.is_some()),
+            (
+                "--shutdown-timeout",
+                self.torchrun.shutdown_timeout.is_some(),
+            ),
+            ("--virtual-local-rank", self.torchrun.virtual_local_rank),
             ("--max-restarts", self.max_restarts > 0),
             ("--min-instances", self.min_instances.is_some()),
             (

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
+/// After this long, the user is told who is being waited for.
+pub(crate) const NOTICE_AFTER: Duration = Duration::from_secs(30);
+
 fn period(timeout: Duration) -> Duration {
     (timeout / 10).min(Duration::from_millis(250))
 }
@@ -24,6 +27,10 @@ impl Silence {
         self.0 = Duration::ZERO;
     }
 
+    pub fn has_lasted(&self, limit: Duration) -> bool {
+        self.0 >= limit
+    }
+
     /// Counts one tick of `ticker(timeout)`, and says whether the silence has lasted too long.
     pub fn tick(&mut self, timeout: Duration) -> bool {
         self.tick_towards(timeout, timeout)
@@ -32,7 +39,7 @@ impl Silence {
     /// The same for a silence that may last until `limit`.
     pub fn tick_towards(&mut self, timeout: Duration, limit: Duration) -> bool {
         self.0 += period(timeout);
-        self.0 >= limit
+        self.has_lasted(limit)
     }
 }
 

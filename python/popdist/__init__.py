@@ -21,6 +21,7 @@ from popdist._collectives import (
 )
 from popdist._errors import ConfigError, Error, JobFailed, Timeout, UsageError
 from popdist._job import execute_on_instances, finalizeBackend, init, isBackendInitialized
+from popdist._launch import launch
 from popdist.popdist_core import (
     checkNumIpusPerReplica,
     getDeviceId,
@@ -72,6 +73,7 @@ __all__ = [
     "isBackendInitialized",
     "isPopdistEnvSet",
     "isUniformReplicasPerInstance",
+    "launch",
     "receive",
     "reduce_scatter",
     "scatter",

@@ -1,5 +1,7 @@
 //! The command and the environment of one instance.
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::Command;
 
 use popdist::Topology;
@@ -10,11 +12,14 @@ use crate::protocol::Start;
 use crate::sys::{cpus, network};
 
 const SCRATCH: &str = "POPRUN_SCRATCH";
+const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
+const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 const LOCK_KEEPER: &str = "POPRUN_LOCK_KEEPER";
 /// Says that `POPRUN_THREADS` follows from the layout, and so must not decide a result.
 const THREADS_ARE_AUTOMATIC: &str = "POPRUN_THREADS_AUTO";
 /// An enclosing job may have set these variables, and they would mislead this job's instances.
-const NOT_INHERITED: [&str; 4] = [
+const NOT_INHERITED: [&str; 5] = [
+    ERROR_FILE,
     SCRATCH,
     LOCK_KEEPER,
     THREADS_ARE_AUTOMATIC,
@@ -40,6 +45,9 @@ impl<'a> Commands<'a> {
             ("OMP_NUM_THREADS", threads.to_string()),
             ("PYTHONUNBUFFERED", "1".into()),
         ];
+        if host.setup.is_torchrun_line {
+            defaults.push(("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()));
+        }
         // Gloo would otherwise advertise whatever the host's own name resolves to.
         defaults.extend(
             start
@@ -56,14 +64,26 @@ impl<'a> Commands<'a> {
         }
     }
 
-    pub fn of(&self, instance: u32) -> Command {
-        let setup = &self.host.setup;
+    pub fn of(&self, instance: u32, error_file: Option<&Path>) -> Result<Command, String> {
+        let (setup, local_rank) = (
+            &self.host.setup,
+            self.start.job.layout.local_index(instance),
+        );
         let (program, arguments) = match &setup.program {
             Program::External(words) => (words[0].as_os_str(), &words[1..]),
             Program::BuiltIn(arguments) => (self.host.binary.as_os_str(), &arguments[..]),
         };
         let mut command = Command::new(program);
-        command.args(arguments).envs(self.defaults.iter().cloned());
+        // On any other line, this may be a variable of a shell's command.
+        let fill_in = |word: &OsString| match word.to_str().filter(|_| setup.is_torchrun_line) {
+            Some(text) => text
+                .replace("${local_rank}", &local_rank.to_string())
+                .into(),
+            None => word.clone(),
+        };
+        command
+            .args(arguments.iter().map(fill_in))
+            .envs(self.defaults.iter().cloned());
         let exports = setup
             .exports
             .iter()
@@ -72,6 +92,7 @@ impl<'a> Commands<'a> {
         for name in NOT_INHERITED {
             command.env_remove(name);
         }
+        command.envs(error_file.map(|path| (ERROR_FILE, path)));
         if self.start.job.max_restarts > 0 {
             command.env(SCRATCH, &self.host.scratch);
         }
@@ -91,7 +112,12 @@ impl<'a> Commands<'a> {
         command
             .envs(settings.variables())
             .envs(self.variables(instance, rank));
-        command
+        if setup.has_virtual_local_ranks {
+            command
+                .env("LOCAL_RANK", "0")
+                .env(VISIBLE_GPUS, own_gpu(local_rank)?);
+        }
+        Ok(command)
     }
 
     fn variables(&self, instance: u32, rank: u32) -> impl Iterator<Item = (&'static str, String)> {
@@ -126,13 +152,28 @@ impl<'a> Commands<'a> {
         ];
         let texts = [
             ("MASTER_ADDR", master_host.clone()),
-            ("TORCHELASTIC_RUN_ID", job.id.clone()),
+            ("POPRUN_JOB_ID", job.id.clone()),
+            ("ROLE_NAME", self.host.setup.role.clone()),
+            ("TORCHELASTIC_RUN_ID", job.run_id.clone()),
         ];
         numbers
             .into_iter()
             .map(|(name, number)| (name, number.to_string()))
             .chain(texts)
     }
+}
+
+fn own_gpu(local_rank: u32) -> Result<String, String> {
+    let Ok(list) = std::env::var(VISIBLE_GPUS) else {
+        return Ok(local_rank.to_string());
+    };
+    let gpu = list
+        .split(',')
+        .nth(local_rank as usize)
+        .map(|it| it.trim().into());
+    gpu.ok_or(format!(
+        "--virtual-local-rank finds no GPU for local rank {local_rank} in {VISIBLE_GPUS}={list}"
+    ))
 }
 
 /// Scripts leave the work that is done once, such as emptying a folder, to instance 0. A newcomer

@@ -1,14 +1,19 @@
 //! The agent runs the instances of one host for the launcher. When its connection closes or goes
 //! silent, for whatever reason, it ends every process below it.
 
+mod debugger;
 mod environment;
+mod error_file;
 pub(crate) mod guard;
 mod input;
+mod instance;
 mod lines;
 mod local;
 mod locks;
+mod mpi;
 mod pipes;
 mod run;
+mod survey;
 
 use std::cell::OnceCell;
 use std::io;
@@ -30,6 +35,7 @@ use crate::route;
 use crate::silence::{self, Silence};
 use crate::sys::event_loop::block_on;
 use crate::sys::signals::Signals;
+use crate::sys::terminal::Size;
 use crate::sys::{descendants, network, ports, spawn, title};
 
 // The first argument with which the binary is run again as an agent or as a guard.
@@ -38,15 +44,16 @@ pub(crate) const REMOTE_AGENT_FLAG: &str = "--internal-agent";
 pub(crate) const GUARD_FLAG: &str = "--internal-guard";
 
 /// The signal that an agent gets when its guard dies.
-const ORPHANED: Signal = Signal::SIGQUIT;
+const ORPHANED: Signal = Signal::SIGPWR;
 
 /// A scheduler sends its signals to every process of a job. The agent leaves them to the
 /// launcher, or it would die before its instances have saved.
-const CAUGHT: [Signal; 7] = [
+const CAUGHT: [Signal; 8] = [
     Signal::SIGCHLD,
     ORPHANED,
     Signal::SIGHUP,
     Signal::SIGINT,
+    Signal::SIGQUIT,
     Signal::SIGTERM,
     Signal::SIGUSR1,
     Signal::SIGUSR2,
@@ -82,6 +89,7 @@ struct Host {
     scratch: PathBuf,
     /// The socket that takes locks to keep, in a job that may restart.
     lock_keeper: OnceCell<String>,
+    terminals: [Option<Size>; 2],
     to_launcher: Rc<LauncherOutbox>,
 }
 
@@ -152,6 +160,7 @@ async fn serve_launcher(scratch: &Path, place: Place) -> io::Result<()> {
     // Finding the route can be slow, and the job may end meanwhile.
     tokio::task::spawn_local(report_readiness(Rc::clone(&setup), outbox.clone()));
     let host = Host {
+        terminals: setup.terminals,
         setup,
         place,
         binary: std::env::current_exe()?,
@@ -210,6 +219,10 @@ async fn prepare(setup: &Setup) -> Result<(Ready, ports::Reservation), Refusal> 
             route,
             subnet_address,
             free_port: reservation.port,
+            host_name: nix::unistd::gethostname()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into(),
         },
         reservation,
     ))
@@ -254,11 +267,12 @@ impl Agent {
     fn tick_finds_launcher_gone(&mut self) -> bool {
         let timeout = self.host.setup.timeout;
         self.host.to_launcher.send(FromAgent::Heartbeat);
+        self.host.to_launcher.report_printing();
         if self.paused {
             return false;
         }
         if let Some(run) = &mut self.run {
-            run.report_stalls(timeout);
+            run.tick(timeout);
         }
         // A local launcher that dies always closes the connection, so only a remote one needs a
         // timeout.
@@ -280,6 +294,27 @@ impl Agent {
             (ToAgent::Kill { instance }, Some(run)) => run.kill(instance),
             (ToAgent::Signal(signal), Some(run)) => run.pass_on(signal),
             (ToAgent::Input(bytes), Some(run)) => run.give_input(bytes),
+            (ToAgent::Typed { instance, bytes }, Some(run)) => run.enter(instance, &bytes),
+            (ToAgent::Mpi(reply), Some(run)) => run.mpi.hear(reply),
+            (ToAgent::RecordStacks(only), Some(run)) => run.record_stacks(only).await,
+            (ToAgent::Resize(sizes), run) => {
+                self.host.terminals = sizes;
+                run.iter().for_each(|run| run.resize(sizes));
+            }
+            (
+                ToAgent::Survey {
+                    number,
+                    with_stacks,
+                },
+                run,
+            ) => {
+                let seen = run.as_ref().map(Run::outline).unwrap_or_default();
+                let to_launcher = Rc::clone(&self.host.to_launcher);
+                tokio::task::spawn_local(async move {
+                    let instances = survey::complete(seen, with_stacks).await;
+                    to_launcher.send(FromAgent::Surveyed { number, instances });
+                });
+            }
             _ => {}
         }
     }

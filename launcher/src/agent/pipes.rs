@@ -16,8 +16,13 @@ use super::lines::Lines;
 use crate::output::Tail;
 use crate::protocol::{FromAgent, Outbox, Stream};
 use crate::silence::until;
+use crate::sys::terminal::{self, Size};
 
 const PARTIAL_LINE_WAIT: Duration = Duration::from_millis(500);
+/// On a terminal, somebody may be waiting for a prompt or for the echo of a key.
+const TERMINAL_LINE_WAIT: Duration = Duration::from_millis(30);
+/// A read from a pseudo-terminal gives at most 4 KiB of what it holds.
+const TERMINAL_READS: usize = 64;
 const READ_BYTES: usize = 64 << 10;
 /// No pipe is read while this much output is not yet written.
 const WINDOW_BYTES: usize = 1 << 20;
@@ -29,6 +34,7 @@ const MESSAGE_OVERHEAD_BYTES: usize = 128;
 pub(super) struct LauncherOutbox {
     outbox: Outbox<FromAgent>,
     unwritten_bytes: Cell<usize>,
+    has_printed: Cell<bool>,
     written: tokio::sync::Notify,
     /// Pipes wait for room in the order that they came, so that none is starved.
     turn: Semaphore,
@@ -41,6 +47,7 @@ impl LauncherOutbox {
         Self {
             outbox,
             unwritten_bytes: Cell::new(0),
+            has_printed: Cell::new(false),
             written: tokio::sync::Notify::new(),
             turn: Semaphore::new(1),
             buffer: RefCell::new(vec![0; READ_BYTES]),
@@ -53,6 +60,12 @@ impl LauncherOutbox {
                 .update(|unwritten| unwritten + bytes.len() + MESSAGE_OVERHEAD_BYTES);
         }
         self.outbox.send(message);
+    }
+
+    pub fn report_printing(&self) {
+        if self.has_printed.take() || self.unwritten_bytes.get() > 0 {
+            self.outbox.send(FromAgent::Printed);
+        }
     }
 
     /// One message of `bytes` has been written.
@@ -77,34 +90,59 @@ pub(super) struct Pipe {
 }
 
 impl Pipe {
-    pub fn new(
-        descriptor: OwnedFd,
+    /// Also returns the end that the instance writes to, which is a terminal if it has a `size`.
+    pub fn open(
         instance: u32,
         stream: Stream,
-        to_launcher: Rc<LauncherOutbox>,
-    ) -> io::Result<Self> {
-        let receiver = Receiver::from_owned_fd(descriptor)?;
+        size: Option<Size>,
+        to_launcher: &Rc<LauncherOutbox>,
+    ) -> io::Result<(Self, OwnedFd)> {
+        let pair = size.and_then(|_| terminal::open_pair().ok());
+        let is_terminal = pair.is_some();
+        let (receiver, writer) = match pair {
+            Some((ours, theirs)) => (Receiver::from_owned_fd_unchecked(ours)?, theirs),
+            None => {
+                let (ours, theirs) = io::pipe()?;
+                (Receiver::from_owned_fd(ours.into())?, theirs.into())
+            }
+        };
         let reader = Rc::new(Reader {
             receiver,
+            is_terminal,
             instance,
             stream,
-            to_launcher,
+            to_launcher: Rc::clone(to_launcher),
             lines: RefCell::default(),
             tail: RefCell::default(),
+            last_read: Cell::default(),
         });
-        Ok(Self {
-            task: tokio::task::spawn_local(Rc::clone(&reader).pump()),
-            reader,
-        })
+        let task = tokio::task::spawn_local(Rc::clone(&reader).pump());
+        let pipe = Self { task, reader };
+        pipe.resize(size);
+        Ok((pipe, writer))
+    }
+
+    pub fn resize(&self, size: Option<Size>) {
+        if let Some(size) = size {
+            size.apply(&self.reader.receiver);
+        }
+    }
+
+    pub fn last_read(&self) -> Option<Instant> {
+        self.reader.last_read.get()
     }
 
     /// Sends all that has been written so far. It does not wait for the end of the stream,
     /// which a background child can put off for ever.
     pub fn drain(&self) {
-        let capacity = fcntl(&self.reader.receiver, FcntlArg::F_GETPIPE_SZ)
-            .map_or(READ_BYTES, |bytes| bytes as usize);
-        for _ in 0..capacity.div_ceil(READ_BYTES) {
-            let _ = self.reader.read();
+        let reads = fcntl(&self.reader.receiver, FcntlArg::F_GETPIPE_SZ)
+            .map_or(TERMINAL_READS, |bytes| {
+                (bytes as usize).div_ceil(READ_BYTES)
+            });
+        for _ in 0..reads {
+            if self.reader.read().is_err() {
+                break;
+            }
         }
         self.reader.flush();
     }
@@ -122,11 +160,13 @@ impl Drop for Pipe {
 
 struct Reader {
     receiver: Receiver,
+    is_terminal: bool,
     instance: u32,
     stream: Stream,
     to_launcher: Rc<LauncherOutbox>,
     lines: RefCell<Lines>,
     tail: RefCell<Tail>,
+    last_read: Cell<Option<Instant>>,
 }
 
 enum Progress {
@@ -138,6 +178,11 @@ enum Progress {
 impl Reader {
     async fn pump(self: Rc<Self>) {
         let mut show_partial_at: Option<Instant> = None;
+        let wait = if self.is_terminal {
+            TERMINAL_LINE_WAIT
+        } else {
+            PARTIAL_LINE_WAIT
+        };
         loop {
             tokio::select! {
                 biased;
@@ -160,8 +205,7 @@ impl Reader {
                 Ok(Progress::Ended) | Err(_) => return self.flush(),
             }
             let is_holding = self.lines.borrow().is_holding();
-            show_partial_at =
-                is_holding.then(|| show_partial_at.unwrap_or(Instant::now() + PARTIAL_LINE_WAIT));
+            show_partial_at = is_holding.then(|| show_partial_at.unwrap_or(Instant::now() + wait));
             tokio::task::yield_now().await;
         }
     }
@@ -172,9 +216,9 @@ impl Reader {
             0 => return Ok(Progress::Ended),
             count => &buffer[..count],
         };
-        if self.stream == Stream::Stderr {
-            self.tail.borrow_mut().push(bytes);
-        }
+        self.tail.borrow_mut().push(bytes);
+        self.last_read.set(Some(Instant::now()));
+        self.to_launcher.has_printed.set(true);
         let ready = self.lines.borrow_mut().push(bytes);
         Ok(self.send(ready))
     }

@@ -7,19 +7,22 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nix::sched::CpuSet;
-use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::debugger::Watch;
 use super::environment::Commands;
+use super::instance::{Instance, MAX_ON_TERMINALS, Outfit};
+use super::mpi::Mpi;
 use super::pipes::{LauncherOutbox, Pipe};
-use super::{Host, Place, Refusal, input};
-use crate::protocol::{Exit, FromAgent, Start, Stream};
+use super::{Host, Place, Refusal, error_file, input, survey};
+use crate::protocol::{FromAgent, Start};
 use crate::silence::Silence;
+use crate::snapshot;
 use crate::sys::descendants::{self, Change, Process};
-use crate::sys::{cpus, ports, signals, spawn};
+use crate::sys::terminal::Size;
+use crate::sys::{cpus, ports, signals};
 
 /// Starting many instances takes a while, so the agent pauses this often to send its messages. The
 /// launcher would take a long silence for a failure.
@@ -31,6 +34,7 @@ const LEFTOVER_GRACE: Duration = Duration::from_millis(250);
 
 pub(super) struct Run {
     instances: Vec<Instance>,
+    pub mpi: Mpi,
     to_launcher: Rc<LauncherOutbox>,
     input: Option<mpsc::UnboundedSender<Vec<u8>>>,
     phase: Phase,
@@ -49,22 +53,11 @@ enum Phase {
     Clearing(Instant),
 }
 
-/// A started instance. It leads a process group, whose number is its pid.
-struct Instance {
-    index: u32,
-    pid: Pid,
-    is_running: bool,
-    /// The last signal that its group got while it was running.
-    told_to_stop: Option<i32>,
-    stopped: Option<Silence>,
-    stdout: Pipe,
-    stderr: Pipe,
-}
-
 impl Run {
     pub fn new(host: &Host) -> Self {
         Self {
             instances: Vec::new(),
+            mpi: Mpi::default(),
             to_launcher: Rc::clone(&host.to_launcher),
             input: None,
             phase: Phase::Running,
@@ -91,15 +84,26 @@ impl Run {
         let indices = start.job.layout.instances_on(start.host);
         let cpus = cpus::bind(host.setup.binding, indices.len())
             .map_err(|reason| Refusal { reason, status: 2 })?;
-        let commands = Commands::new(host, start);
+        if start.replaces.is_none() || self.mpi.is_absent() {
+            self.mpi = Mpi::new(host, start).map_err(|error| {
+                format!("cannot offer MPI's start-up: {error}; give --mpi none")
+            })?;
+        }
+        let (commands, error_folder) = (Commands::new(host, start), error_file::folder(host));
         let mut last_pause = Instant::now();
         let is_wanted =
             |&(_, index): &(usize, u32)| start.replaces.is_none_or(|only| only == index);
         for (local_index, index) in indices.enumerate().filter(is_wanted) {
-            let command = commands.of(index);
-            let cpus = cpus.as_ref().map(|cpus| cpus[local_index]);
-            self.stdin_of(index, host.place)
-                .and_then(|stdin| self.start_instance(index, &command, stdin, cpus))
+            let outfit = Outfit {
+                may_have_terminals: local_index < MAX_ON_TERMINALS,
+                error_file: error_folder
+                    .as_deref()
+                    .map(|it| error_file::clear(it, index)),
+                cpus: cpus.as_ref().map(|cpus| cpus[local_index]),
+                ..Outfit::default()
+            };
+            let mut command = commands.of(index, outfit.error_file.as_deref())?;
+            self.start_instance(host, start, index, &mut command, outfit)
                 .map_err(|error| cannot_run(index, &command, &error))?;
             if last_pause.elapsed() >= LONGEST_SILENCE {
                 tokio::task::yield_now().await;
@@ -109,67 +113,49 @@ impl Run {
         Ok(())
     }
 
-    /// The standard input of an instance. `None` means that it inherits the agent's, which on the
-    /// launcher's host is the user's.
-    fn stdin_of(&mut self, index: u32, place: Place) -> io::Result<Option<OwnedFd>> {
-        Ok(match (index, place) {
-            (0, Place::Local) => None,
-            (0, Place::Remote) => {
+    fn start_instance(
+        &mut self,
+        host: &Host,
+        start: &Start,
+        index: u32,
+        command: &mut Command,
+        mut outfit: Outfit,
+    ) -> io::Result<()> {
+        outfit.pmi_socket = self.mpi.equip(command, host, start, index)?;
+        let is_watched = host.setup.has_keyboard && outfit.may_have_terminals;
+        (outfit.watch, outfit.stdin) = self.stdin_of(index, host.place, is_watched)?;
+        let instance = Instance::start(host, index, command, outfit)?;
+        self.to_launcher.send(FromAgent::Started {
+            instance: index,
+            pid: instance.pid.as_raw() as u32,
+        });
+        self.instances.push(instance);
+        Ok(())
+    }
+
+    fn stdin_of(
+        &mut self,
+        index: u32,
+        place: Place,
+        is_watched: bool,
+    ) -> io::Result<(Option<Watch>, Option<OwnedFd>)> {
+        let is_direct = (index, place) == (0, Place::Local);
+        if let Some(Ok((watch, stdin))) = is_watched.then(|| Watch::new(index, is_direct)) {
+            if index == 0 && !is_direct {
+                self.to_launcher.send(FromAgent::WantKeyboard);
+            }
+            return Ok((Some(watch), stdin));
+        }
+        let stdin = match index {
+            _ if is_direct => None,
+            0 => {
                 let (reader, writer) = io::pipe()?;
                 self.input = Some(input::feed(writer, Rc::clone(&self.to_launcher))?);
                 Some(reader.into())
             }
             _ => Some(File::open("/dev/null")?.into()),
-        })
-    }
-
-    fn start_instance(
-        &mut self,
-        index: u32,
-        command: &Command,
-        stdin: Option<OwnedFd>,
-        cpus: Option<CpuSet>,
-    ) -> io::Result<()> {
-        let (stdout, stdout_writer) = io::pipe()?;
-        let (stderr, stderr_writer) = io::pipe()?;
-        let stdout = Pipe::new(
-            stdout.into(),
-            index,
-            Stream::Stdout,
-            Rc::clone(&self.to_launcher),
-        )?;
-        let stderr = Pipe::new(
-            stderr.into(),
-            index,
-            Stream::Stderr,
-            Rc::clone(&self.to_launcher),
-        )?;
-        let streams = [
-            stdin,
-            Some(stdout_writer.into()),
-            Some(stderr_writer.into()),
-        ];
-        let pid = spawn::Detached {
-            streams,
-            on_our_death: Some(Signal::SIGKILL),
-            cpus,
-            shares_our_session: true,
-        }
-        .start(command)?;
-        self.instances.push(Instance {
-            index,
-            pid,
-            is_running: true,
-            told_to_stop: None,
-            stopped: None,
-            stdout,
-            stderr,
-        });
-        self.to_launcher.send(FromAgent::Started {
-            instance: index,
-            pid: pid.as_raw() as u32,
-        });
-        Ok(())
+        };
+        Ok((None, stdin))
     }
 
     /// Collects the children that have changed, beginning with `first`, whose SIGCHLD was received.
@@ -191,14 +177,7 @@ impl Run {
                 Change::Stopped => instance.stopped = Some(Silence::default()),
                 Change::Continued => instance.stopped = None,
                 Change::Ended(ending) => {
-                    (instance.is_running, instance.stopped) = (false, None);
-                    instance.drain();
-                    let provoked = instance.told_to_stop.is_some();
-                    let exit = Exit {
-                        ending,
-                        provoked,
-                        stderr_tail: instance.stderr.last_lines(),
-                    };
+                    let exit = instance.end(ending);
                     self.to_launcher.send(FromAgent::Exited {
                         instance: instance.index,
                         exit,
@@ -208,8 +187,13 @@ impl Run {
         }
     }
 
-    pub fn report_stalls(&mut self, timeout: Duration) {
+    /// Reports the instances that have been stopped for `timeout`, and those that wait in a debugger.
+    pub fn tick(&mut self, timeout: Duration) {
         for instance in &mut self.instances {
+            let last_output = || instance.pipes.each_ref().map(Pipe::last_lines);
+            if let Some(news) = instance.watch.as_mut().and_then(|it| it.tick(last_output)) {
+                self.to_launcher.send(news);
+            }
             if instance
                 .stopped
                 .take_if(|stopped| stopped.tick(timeout))
@@ -272,6 +256,39 @@ impl Run {
         }
     }
 
+    pub fn enter(&mut self, index: u32, line: &[u8]) {
+        let instances = self.instances.iter_mut().filter(|it| it.index == index);
+        instances
+            .flat_map(|it| &mut it.watch)
+            .for_each(|it| it.enter(line));
+    }
+
+    pub fn resize(&self, sizes: [Option<Size>; 2]) {
+        for instance in self.running() {
+            instance
+                .pipes
+                .iter()
+                .zip(sizes)
+                .for_each(|(pipe, size)| pipe.resize(size));
+            signals::send_to_group(instance.pid, libc::SIGWINCH);
+        }
+    }
+
+    pub fn outline(&self) -> Vec<snapshot::Instance> {
+        self.instances.iter().map(Instance::outline).collect()
+    }
+
+    pub async fn record_stacks(&mut self, only: Option<u32>) {
+        let is_wanted =
+            |it: &&mut Instance| it.is_running && only.is_none_or(|only| only == it.index);
+        let wanted = Vec::from_iter(self.instances.iter_mut().filter(is_wanted));
+        let stacks = survey::stacks_of(&Vec::from_iter(wanted.iter().map(|it| it.pid))).await;
+        wanted
+            .into_iter()
+            .zip(stacks)
+            .for_each(|(it, stacks)| it.stacks = Some(stacks));
+    }
+
     /// When [`Self::wind_down`] next has something to do, if nothing happens before.
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
@@ -295,6 +312,7 @@ impl Run {
             }
             return false;
         }
+        self.mpi.end_server();
         let next = match self.phase {
             _ if is_out_of_grace || !descendants::exist() => None,
             Phase::Running if self.kill_at.is_none() => Some(Phase::Lingering(now + LINGER)),
@@ -338,13 +356,6 @@ impl Run {
 
     fn running(&self) -> impl Iterator<Item = &Instance> {
         self.instances.iter().filter(|instance| instance.is_running)
-    }
-}
-
-impl Instance {
-    fn drain(&self) {
-        self.stdout.drain();
-        self.stderr.drain();
     }
 }
 

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,14 +19,18 @@ use tokio::sync::mpsc;
 
 use crate::agent::{GUARD_FLAG, LocalAgent};
 use crate::config::Config;
-use crate::output::{Tail, terminal_columns};
+use crate::mpi::Protocols;
+use crate::output::Tail;
 use crate::protocol::{self, Export, FromAgent, Outbox, Setup, ToAgent};
 use crate::route::ProbeTarget;
 use crate::sys::spawn::{self, Child};
+use crate::sys::terminal::Size;
 
 /// Another host gets these without being asked, as with poprun.
 const FORWARDED: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS"];
-const FORWARDED_PREFIXES: [&str; 2] = ["POPRUN_", "POPDIST_"];
+/// And these, if its instances are to see a terminal.
+const TERMINAL_TYPE: [&str; 3] = ["TERM", "COLORTERM", "NO_COLOR"];
+const FORWARDED_PREFIXES: [&str; 4] = ["POPRUN_", "POPDIST_", "OMPI_MCA_", "MPIR_CVAR_"];
 /// How long ssh gets to explain itself after its output has closed.
 const SSH_STDERR_WAIT: Duration = Duration::from_millis(200);
 
@@ -171,14 +175,23 @@ pub(crate) fn setup(
     probe_target: Option<ProbeTarget>,
 ) -> io::Result<ToAgent> {
     let mut variables = Vec::new();
+    let (options, terminals) = (&config.options, config.terminals());
+    let (wdir, is_remote) = (options.mpirun.wdir.as_deref(), probe_target.is_some());
     let mut folder: Option<OsString> = None;
-    if probe_target.is_some() {
-        variables.extend(
-            std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_forwarded)),
-        );
-        variables.push(("PWD".into(), folder.insert(working_folder()?).clone()));
+    if is_remote {
+        let has_terminal = terminals.iter().any(Option::is_some);
+        let is_wanted =
+            |name: &str| is_forwarded(name) || (has_terminal && TERMINAL_TYPE.contains(&name));
+        variables
+            .extend(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_wanted)));
     }
-    if let Some(columns) = io::stderr().is_terminal().then(terminal_columns) {
+    if is_remote || wdir.is_some() {
+        let mut path = PathBuf::from(working_folder()?);
+        path.extend(wdir);
+        variables.push(("PWD".into(), folder.insert(path.into()).clone()));
+    }
+    if let Some(size) = Size::of(io::stderr()) {
+        let columns = if size.columns == 0 { 80 } else { size.columns };
         variables.push(("POPRUN_TERMINAL_COLUMNS".into(), columns.to_string().into()));
     }
     let exports = variables.into_iter().map(|(name, value)| Export {
@@ -189,6 +202,14 @@ pub(crate) fn setup(
     Ok(ToAgent::Setup(Box::new(Setup {
         program: config.program.clone(),
         folder,
+        log_dir: config.log_dir.clone().filter(|_| !is_remote),
+        mpi: options.mpirun.mpi.unwrap_or(Protocols::Auto),
+        poses_as_mpirun: options.mpirun.poses_as_mpirun(),
+        is_torchrun_line: config.is_torchrun_line,
+        role: options.torchrun.role().into(),
+        has_virtual_local_ranks: options.torchrun.virtual_local_rank,
+        terminals,
+        has_keyboard: io::stdin().is_terminal() && !config.program.is_built_in(),
         exports: exports.chain(config.exports.iter().cloned()).collect(),
         job_secret: job_secret.into(),
         threads: config.options.threads,

@@ -194,7 +194,7 @@ impl Agents {
     }
 
     pub fn tell(&self, host: usize, message: ToAgent) {
-        if let Some(agent) = &self.agents[host] {
+        if let Some(Some(agent)) = self.agents.get(host) {
             agent.connection.outbox.send(message);
         }
     }

@@ -1,5 +1,6 @@
 //! The launcher of any node but 0.
 
+use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
@@ -10,10 +11,13 @@ use tokio::time::{Instant, timeout};
 use super::{HANDSHAKE_WAIT, JoinOffer, JoinRequest, NOTICE_AFTER};
 use crate::config::Config;
 use crate::connections::{AgentEvent, Agents};
+use crate::keyboard::Keyboard;
 use crate::layout::Layout;
-use crate::output::{self, Console, Piece};
+use crate::output::{self, Console};
 use crate::protocol::{self, FromAgent, Outbox, ToAgent};
 use crate::silence::{self, Silence};
+use crate::snapshot::Snapshot;
+use crate::status::{Question, Questions};
 use crate::sys::ending::Ending;
 use crate::sys::signals::Signals;
 
@@ -22,12 +26,13 @@ const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// Returns the exit status, which is node 0's unless that is lost.
 pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
     let signals = Signals::catch_for_launcher()?;
-    let console = Console::open(config.tags, config.log_dir.as_deref())?;
+    let console = config.open_console()?;
     let stream = tokio::select! {
         joined = join(&config, rank as u32, &console) => joined?,
         signal = signals.next_ending() => return Ok(Ending::Signal(signal).status()),
     };
-    let mut agents = Agents::new(&crate::secret::random(8)?, config.hosts.len())?;
+    let name = crate::secret::random(8)?;
+    let mut agents = Agents::new(&name, config.hosts.len())?;
     agents
         .connect(rank, &config, &super::shared_secret())
         .await?;
@@ -37,6 +42,9 @@ pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
         leader: Outbox::new(writer),
         leader_silence: Silence::default(),
         patience: Some(super::join_timeout(&config)),
+        keyboard: Keyboard::default(),
+        questions: Questions::listen(&name)?,
+        askers: VecDeque::new(),
         has_started: false,
         was_interrupted: false,
         has_had_ctrl_c: false,
@@ -118,6 +126,10 @@ struct Relay {
     /// How long node 0 may stay silent. The limit is long while node 0 waits for the other nodes,
     /// and there is none while the job is suspended.
     patience: Option<Duration>,
+    keyboard: Keyboard,
+    questions: Questions,
+    /// Those who wait for node 0 to tell the job's status.
+    askers: VecDeque<Question>,
     has_started: bool,
     was_interrupted: bool,
     has_had_ctrl_c: bool,
@@ -139,6 +151,11 @@ impl Relay {
                     None => self.fail("node 0 has gone"),
                 },
                 _ = ticker.tick() => self.on_tick(),
+                question = self.questions.next() => {
+                    self.leader.send(FromAgent::WantStatus { with_stacks: question.with_stacks });
+                    self.askers.push_back(question);
+                    None
+                }
                 report = self.console.next_report() => match report {
                     output::Report::Failed(message) => self.fail(&message),
                     _ if self.was_interrupted => None,
@@ -168,6 +185,9 @@ impl Relay {
             libc::SIGTSTP => self
                 .console
                 .note("poprun-rs: to suspend the job, press Ctrl-Z on node 0".into()),
+            libc::SIGWINCH => self
+                .agents
+                .tell(self.rank, ToAgent::Resize(self.config.terminals())),
             _ => self.leader.send(FromAgent::Signalled(signal)),
         }
         None
@@ -180,7 +200,15 @@ impl Relay {
         match message {
             ToAgent::Finish { status } => return Some(status),
             ToAgent::Note(text) => self.console.note(text),
-            ToAgent::Setup(_) => {}
+            // No node takes a command or a debugger's input from the network.
+            ToAgent::Setup(_) | ToAgent::Typed { .. } => {}
+            ToAgent::Status(snapshot) => {
+                self.askers.retain(|it| !it.answer.is_closed());
+                if let Some(question) = self.askers.pop_front() {
+                    let pid = std::process::id();
+                    let _ = question.answer.send(Snapshot { pid, ..snapshot });
+                }
+            }
             message => {
                 if let ToAgent::Start(start) = &message {
                     (self.layout, self.has_started) = (start.job.layout.clone(), true);
@@ -203,19 +231,16 @@ impl Relay {
                 stream,
                 bytes,
             }) => {
-                let is_shown = self.config.shows_output_of(instance, &self.layout);
-                self.console.show(Piece {
-                    instance,
-                    stream,
-                    bytes,
-                    is_shown,
-                    from: agent.outbox().clone(),
-                });
+                let piece =
+                    self.config
+                        .piece(&self.layout, instance, stream, bytes, agent.outbox());
+                self.console.show(piece);
             }
             AgentEvent::Message(message) => {
                 if let FromAgent::Ready(ready) = &message {
                     agent.set_ready(ready.clone());
                 }
+                self.keyboard.hear(&message, agent.outbox(), &self.console);
                 self.leader.send(message);
             }
         }

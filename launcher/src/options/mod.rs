@@ -1,7 +1,9 @@
 //! The launch options as they were typed. [`crate::config`] turns them into decisions.
 
 pub(crate) mod mpi;
+mod mpirun;
 mod poprun;
+mod spelling;
 mod torchrun;
 
 use std::ffi::OsString;
@@ -14,7 +16,6 @@ use clap::{ArgAction, Args};
 use popdist::{Subnet, Transport};
 
 use crate::sys::cpus::Binding;
-pub(crate) use torchrun::PerNode;
 
 pub(crate) const MAX_INSTANCES: u32 = 4096;
 const MAX_REPLICAS: u32 = 65_536;
@@ -90,7 +91,11 @@ pub struct Options {
     #[arg(long, value_name = "S", value_parser = timeout, help_heading = "Failures")]
     pub(crate) collective_timeout: Option<Duration>,
 
-    /// Seconds between SIGTERM and SIGKILL [default: 5]
+    /// Fail the job, and show its Python stacks, if no instance prints for this long
+    #[arg(long, value_name = "S", value_parser = timeout, help_heading = "Failures")]
+    pub(crate) output_timeout: Option<Duration>,
+
+    /// Seconds between SIGTERM and SIGKILL [default: 5, or 30 on a torchrun line]
     #[arg(long, value_name = "S", value_parser = seconds, help_heading = "Failures")]
     pub(crate) grace_period: Option<Duration>,
 
@@ -134,6 +139,9 @@ pub struct Options {
     pub(crate) verbose: u8,
 
     #[command(flatten)]
+    pub(crate) mpirun: mpirun::MpirunOptions,
+
+    #[command(flatten)]
     pub(crate) torchrun: torchrun::TorchrunOptions,
 
     #[command(flatten)]
@@ -141,12 +149,25 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn instances(&self) -> Option<u32> {
+        self.num_instances.or(self.mpirun.np)
+    }
+
+    pub(crate) fn without_effect(&self) -> impl Iterator<Item = String> {
+        let names = self
+            .poprun
+            .without_effect()
+            .chain(self.torchrun.without_effect());
+        names.chain(self.mpirun.without_effect()).map(String::from)
+    }
+
     pub(crate) fn timeout(&self) -> Duration {
         self.timeout.unwrap_or(Duration::from_secs(30))
     }
 
     pub(crate) fn grace_period(&self) -> Duration {
-        self.grace_period.unwrap_or(Duration::from_secs(5))
+        let by_default = Duration::from_secs(if self.torchrun.is_used() { 30 } else { 5 });
+        (self.grace_period.or(self.torchrun.shutdown_timeout)).unwrap_or(by_default)
     }
 
     /// The default is within the 30 s that Slurm and Kubernetes allow after their own SIGTERM.
@@ -167,7 +188,7 @@ impl Options {
     /// Whether the first word after the options names a program or a Python module even
     /// when a built-in job has that name.
     pub fn names_a_program(&self) -> bool {
-        self.torchrun.module
+        self.torchrun.module || self.torchrun.run_path
     }
 }
 

@@ -40,6 +40,7 @@ impl MpiArgs {
             ("x", _) => {
                 return Err("each -x in the MPI arguments takes one NAME or NAME=VALUE".into());
             }
+            ("mca", [name, value]) => self.exports.push(format!("OMPI_MCA_{name}={value}")),
             ("tag-output", []) => self.tag_output = true,
             ("output-filename", [folder]) => self.log_dir = Some(folder.into()),
             ("bind-to", [what]) if Binding::from_str(what, true).is_ok() => {
@@ -64,14 +65,13 @@ mod tests {
             "--output-filename out -bind-to none --allow-run-as-root",
         ]);
         let expected = MpiArgs {
-            exports: vec!["A".into(), "B=b, c=d".into()],
+            exports: ["A", "B=b, c=d", "OMPI_MCA_btl_tcp_if_include=lo"]
+                .map(String::from)
+                .into(),
             tag_output: true,
             log_dir: Some("out".into()),
             binding: Some(Binding::None),
-            without_effect: vec![
-                "--mca btl_tcp_if_include lo".into(),
-                "--allow-run-as-root".into(),
-            ],
+            without_effect: vec!["--allow-run-as-root".into()],
         };
         assert_eq!(args.unwrap(), expected);
     }

@@ -8,7 +8,7 @@ use super::{Binding, names_given};
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "As in poprun (its IPU options are accepted too)")]
 pub(crate) struct PoprunOptions {
-    /// mpirun words: -x, --tag-output, --output-filename and --bind-to are honoured
+    /// mpirun words: -x, --mca, --tag-output, --output-filename and --bind-to are honoured
     #[arg(
         long,
         visible_alias = "mpi-local-args",

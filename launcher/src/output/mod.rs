@@ -5,7 +5,7 @@ mod logs;
 mod screen;
 mod tail;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::mpsc;
@@ -34,6 +34,16 @@ pub(crate) enum Tags {
     Poprun,
 }
 
+impl Tags {
+    pub fn of(self, instance: u32, stream: Stream) -> String {
+        match self {
+            Tags::None => String::new(),
+            Tags::Index => format!("[{instance}] "),
+            Tags::Poprun => format!("[1,{instance}]<{}>:", stream.name()),
+        }
+    }
+}
+
 /// What the writing thread has to tell.
 pub(crate) enum Report {
     /// Nobody reads the output any more.
@@ -50,6 +60,8 @@ pub(crate) struct Piece {
     pub bytes: Vec<u8>,
     /// Whether it is printed. Either way it goes to the log files.
     pub is_shown: bool,
+    /// What torchrun would put before its lines, if `--tee` names it.
+    pub tee_tag: Option<String>,
     /// The agent to tell once it is written.
     pub from: Outbox<ToAgent>,
 }
@@ -57,6 +69,8 @@ pub(crate) struct Piece {
 enum Task {
     Piece(Piece),
     Note(String),
+    /// Shows an instance's prompt again.
+    Prompt(u32, String),
     Flush,
 }
 
@@ -65,16 +79,31 @@ pub(crate) struct Console {
     reports: UnboundedReceiver<Report>,
 }
 
+/// Lets another task speak on the console.
+pub(crate) struct Notes(mpsc::Sender<Task>);
+
+impl Notes {
+    pub fn add(&self, text: String) {
+        let _ = self.0.send(Task::Note(text));
+    }
+
+    pub fn prompt(&self, instance: u32, text: &str) {
+        let _ = self.0.send(Task::Prompt(instance, text.into()));
+    }
+}
+
 impl Console {
-    pub fn open(tags: Tags, log_dir: Option<&Path>) -> io::Result<Self> {
+    /// `filters` are those of [`Logs::create`].
+    pub fn open(tags: Tags, log_dir: Option<&Path>, filters: [Vec<String>; 2]) -> io::Result<Self> {
         let (tasks, queue) = mpsc::channel();
         let (reporter, reports) = unbounded_channel();
         let writer = Writer {
             screen: Screen::new(
                 tags,
                 is_same_file(io::stdout().as_fd(), io::stderr().as_fd()),
+                [io::stdout().is_terminal(), io::stderr().is_terminal()],
             ),
-            logs: log_dir.map(Logs::create).transpose()?,
+            logs: log_dir.map(|it| Logs::create(it, filters)).transpose()?,
             is_broken: [false; 2],
             reporter,
         };
@@ -86,6 +115,10 @@ impl Console {
 
     pub fn show(&self, piece: Piece) {
         let _ = self.tasks.send(Task::Piece(piece));
+    }
+
+    pub fn notes(&self) -> Notes {
+        Notes(self.tasks.clone())
     }
 
     /// Prints the launcher's own words, on lines of their own.
@@ -131,19 +164,6 @@ pub(crate) fn is_stdout_closed() -> bool {
             .is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFIFO)
 }
 
-/// The width of the terminal on standard error.
-pub(crate) fn terminal_columns() -> u16 {
-    let mut size = libc::winsize {
-        ws_row: 0,
-        ws_col: 0,
-        ws_xpixel: 0,
-        ws_ypixel: 0,
-    };
-    // SAFETY: this request fills one `winsize`, or fails and leaves it alone.
-    unsafe { libc::ioctl(libc::STDERR_FILENO, libc::TIOCGWINSZ, &mut size) };
-    if size.ws_col == 0 { 80 } else { size.ws_col }
-}
-
 fn is_same_file(one: BorrowedFd, other: BorrowedFd) -> bool {
     let identity =
         |descriptor| nix::sys::stat::fstat(descriptor).map(|file| (file.st_dev, file.st_ino));
@@ -163,6 +183,11 @@ impl Writer {
             match task {
                 Task::Piece(piece) => self.write_piece(&piece),
                 Task::Note(text) => self.write_note(&text),
+                Task::Prompt(instance, text) => {
+                    let source = Source::Instance(instance, None);
+                    let text = self.screen.render(source, Stream::Stdout, text.as_bytes());
+                    self.write(Stream::Stdout, &text);
+                }
                 Task::Flush => {
                     self.end_lines();
                     let _ = self.reporter.send(Report::Flushed);
@@ -178,18 +203,16 @@ impl Writer {
             bytes,
             ..
         } = piece;
-        if let Some(Err(error)) = self
-            .logs
-            .as_mut()
-            .map(|logs| logs.append(*instance, *stream, bytes))
-        {
+        if let Some(Err(error)) = self.logs.as_mut().map(|logs| logs.append(piece)) {
             self.logs = None;
             self.write_note(&format!("poprun-rs: {error}; the job goes on without logs"));
         }
         if piece.is_shown {
-            let text = self
-                .screen
-                .render(Source::Instance(*instance), *stream, bytes);
+            let text = self.screen.render(
+                Source::Instance(*instance, piece.tee_tag.as_deref()),
+                *stream,
+                bytes,
+            );
             self.write(*stream, &text);
         }
         piece.from.send(ToAgent::Written(bytes.len()));

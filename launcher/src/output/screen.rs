@@ -3,17 +3,23 @@
 use super::Tags;
 use crate::protocol::Stream;
 
+const ERASE_LINE: &[u8] = b"\r\x1b[K";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Source {
-    Instance(u32),
+pub(super) enum Source<'a> {
+    /// With the tag that `--tee` gives it.
+    Instance(u32, Option<&'a str>),
     Launcher,
 }
 
 /// A line that has been begun and not ended.
 #[derive(Clone, Copy)]
 struct OpenLine {
-    source: Source,
+    /// `None` is the launcher.
+    instance: Option<u32>,
     stream: Stream,
+    /// It has had a `\r`, as a progress bar has.
+    is_redrawn: bool,
     /// A `\r` came last, so that what follows overwrites the tag.
     is_at_start: bool,
 }
@@ -22,34 +28,42 @@ pub(super) struct Screen {
     tags: Tags,
     /// Both streams go to one terminal or file, and so share a line.
     is_shared: bool,
+    is_terminal: [bool; 2],
     open: [Option<OpenLine>; 2],
 }
 
 impl Screen {
-    pub fn new(tags: Tags, is_shared: bool) -> Self {
+    pub fn new(tags: Tags, is_shared: bool, is_terminal: [bool; 2]) -> Self {
         Self {
             tags,
             is_shared,
+            is_terminal,
             open: [None; 2],
         }
     }
 
     /// What to write to `stream` for these bytes.
     pub fn render(&mut self, source: Source, stream: Stream, bytes: &[u8]) -> Vec<u8> {
-        let tag = match (source, self.tags) {
-            (Source::Launcher, _) | (_, Tags::None) => String::new(),
-            (Source::Instance(index), Tags::Index) => format!("[{index}] "),
-            (Source::Instance(index), Tags::Poprun) => format!("[1,{index}]<{}>:", stream.name()),
+        let (instance, tag) = match source {
+            Source::Launcher => (None, String::new()),
+            Source::Instance(index, Some(tag)) if self.tags != Tags::None => {
+                (Some(index), tag.into())
+            }
+            Source::Instance(index, _) => (Some(index), self.tags.of(index, stream)),
         };
+        // On a terminal, the instances' progress bars take turns on one line.
+        let redraws = self.is_terminal[stream as usize] && bytes.starts_with(b"\r");
         let mut text = Vec::with_capacity(bytes.len() + tag.len() + 1);
         let open = self.open_line(stream);
         // Without tags, an instance's two streams may continue each other's line. A program that
         // has wiped its progress bar on one expects to print over it on the other.
         let is_anothers = |line: &mut OpenLine| {
-            line.source != source || (line.stream != stream && !tag.is_empty())
+            line.instance != instance || (line.stream != stream && !tag.is_empty())
         };
-        if open.take_if(is_anothers).is_some() {
-            text.push(b'\n');
+        match open.take_if(is_anothers) {
+            Some(line) if redraws && line.is_redrawn => text.extend_from_slice(ERASE_LINE),
+            Some(_) => text.push(b'\n'),
+            None => {}
         }
         for part in bytes.split_inclusive(|&byte| byte == b'\n' || byte == b'\r') {
             let is_only_an_ending = matches!(part, b"\n" | b"\r");
@@ -58,8 +72,9 @@ impl Screen {
             }
             text.extend_from_slice(part);
             *open = (!part.ends_with(b"\n")).then_some(OpenLine {
-                source,
+                instance,
                 stream,
+                is_redrawn: part.ends_with(b"\r") || open.is_some_and(|it| it.is_redrawn),
                 is_at_start: part.ends_with(b"\r"),
             });
         }
@@ -86,9 +101,9 @@ mod tests {
     use Stream::{Stderr, Stdout};
 
     fn shown(tags: Tags, is_shared: bool, pieces: &[(u32, Stream, &str)]) -> String {
-        let mut screen = Screen::new(tags, is_shared);
+        let mut screen = Screen::new(tags, is_shared, [false; 2]);
         let render = |&(index, stream, text): &(u32, Stream, &str)| {
-            screen.render(Source::Instance(index), stream, text.as_bytes())
+            screen.render(Source::Instance(index, None), stream, text.as_bytes())
         };
         String::from_utf8(pieces.iter().flat_map(render).collect()).unwrap()
     }

@@ -4,6 +4,7 @@ mod wire;
 
 use std::ffi::OsString;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use popdist::{Subnet, Transport};
@@ -11,10 +12,14 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::wire::{Outbox, expect_greeting, greet, inbox, read, write};
 use crate::layout::Layout;
+use crate::mpi::{Protocols, Reply, Request};
 use crate::program::Program;
 use crate::route::{ProbeTarget, Route};
+use crate::snapshot::{self, Snapshot};
+use crate::stacks::Stacks;
 use crate::sys::cpus::Binding;
 use crate::sys::ending::Ending;
+use crate::sys::terminal::Size;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToAgent {
@@ -45,6 +50,23 @@ pub(crate) enum ToAgent {
     Finish {
         status: u8,
     },
+    Mpi(Reply),
+    /// Asks what the instances are doing, which `Surveyed` answers.
+    Survey {
+        number: u32,
+        with_stacks: bool,
+    },
+    /// Reads the stacks of this instance, or of all, to be sent with the news of their exits.
+    RecordStacks(Option<u32>),
+    /// The answer to `WantStatus`.
+    Status(Snapshot),
+    /// A line from the keyboard; empty for Ctrl-D.
+    Typed {
+        instance: u32,
+        bytes: Vec<u8>,
+    },
+    /// The terminals have these sizes now.
+    Resize([Option<Size>; 2]),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -83,13 +105,49 @@ pub(crate) enum FromAgent {
     Heartbeat,
     /// The launcher of another node got this signal.
     Signalled(i32),
+    Mpi(Request),
+    Surveyed {
+        number: u32,
+        instances: Vec<snapshot::Instance>,
+    },
+    /// The launcher of another node was asked for the job's status.
+    WantStatus {
+        with_stacks: bool,
+    },
+    /// An instance has printed since the last heartbeat, or its output is still being written.
+    Printed,
+    /// A debugger waits for a line.
+    Prompt {
+        instance: u32,
+        prompt: String,
+        /// Whether it reads the user's terminal itself.
+        is_direct: bool,
+    },
+    /// The debugger lets its program run again.
+    Resumed {
+        instance: u32,
+    },
+    /// Instance 0 is on another host than the user's terminal, and gets its lines as `Typed`.
+    WantKeyboard,
 }
 
 /// What holds for a host through the whole job.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Setup {
     pub program: Program,
+    /// The working folder, where that is not the agent's own.
     pub folder: Option<OsString>,
+    /// Set only for an agent on the host that has this folder.
+    pub log_dir: Option<PathBuf>,
+    pub mpi: Protocols,
+    pub poses_as_mpirun: bool,
+    pub is_torchrun_line: bool,
+    pub role: String,
+    pub has_virtual_local_ranks: bool,
+    /// For standard output and error, if instances are to see a terminal there.
+    pub terminals: [Option<Size>; 2],
+    /// Whether the launcher's standard input is a terminal, on which debuggers can be used.
+    pub has_keyboard: bool,
     pub exports: Vec<Export>,
     pub job_secret: String,
     pub threads: Option<u32>,
@@ -115,13 +173,18 @@ pub(crate) struct Ready {
     pub subnet_address: Option<IpAddr>,
     /// A port that is free and stays so, to be `MASTER_PORT`.
     pub free_port: u16,
+    pub host_name: String,
 }
 
 /// What one start of the job has in common on every host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Job {
     pub id: String,
+    /// `--rdzv-id`, or the id.
+    pub run_id: String,
     pub layout: Layout,
+    /// What MPI calls each host that is in use. No two are alike.
+    pub host_names: Vec<String>,
     /// The number of this start's first generation.
     pub generation: u32,
     pub restart_count: u32,
@@ -196,4 +259,8 @@ pub(crate) struct Exit {
     pub provoked: bool,
     /// Its last lines of standard error.
     pub stderr_tail: String,
+    /// The traceback that PyTorch's `@record` left.
+    pub traceback: Option<String>,
+    /// Where it was, if the launcher had that recorded.
+    pub stacks: Option<Stacks>,
 }

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 const GREETING_PREFIX: &str = "poprun-rs agent, ";
 /// The release is part of it, since two releases need not compute the same bits.
-const VERSION: &str = concat!("protocol 3, release ", env!("CARGO_PKG_VERSION"));
+const VERSION: &str = concat!("protocol 4, release ", env!("CARGO_PKG_VERSION"));
 /// A login shell may print this much before the agent starts.
 const MAX_BYTES_BEFORE_GREETING: u64 = 64 << 10;
 

@@ -56,6 +56,7 @@ mod tests {
             host: ip(host),
         });
         Ready {
+            host_name: String::new(),
             route,
             subnet_address: in_subnet.map(ip),
             free_port: 1,

@@ -42,12 +42,28 @@ pub(super) enum Cause {
     Launcher(String),
     /// One step kills whoever runs it.
     DeadlyStep(Report),
+    Mpi(u32, MpiFault),
+    /// No instance has printed for `--output-timeout`.
+    NoOutput,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum MpiFault {
+    Aborted(i32),
+    /// The text finishes "it …".
+    Unserved(String),
+    /// It has exited without this call.
+    Deserted(&'static str),
+    /// The others have waited for it in `MPI_Init` until the collective timeout.
+    Late,
 }
 
 impl Cause {
     pub fn instance(&self) -> Option<u32> {
         match self {
-            Cause::Exit(instance) | Cause::Stalled(instance) => Some(*instance),
+            Cause::Exit(instance) | Cause::Stalled(instance) | Cause::Mpi(instance, _) => {
+                Some(*instance)
+            }
             Cause::Reported(failure) => Some(failure.instance as u32),
             _ => None,
         }
@@ -128,6 +144,9 @@ impl Blame {
                 failure.instance == *blamed as usize
                     && matches!(failure.kind, FailureKind::Error | FailureKind::BadInput)
             }
+            (Some(Cause::Exit(blamed)), Cause::Mpi(instance, MpiFault::Aborted(_))) => {
+                instance == blamed
+            }
             _ => false,
         };
         if self.cause.is_none() || is_its_account {
@@ -178,7 +197,13 @@ fn explains(later: &Exit, earlier: &Exit) -> bool {
 
 /// Whether the program ended by an error or a crash of its own, and not by a signal from outside.
 pub(super) fn is_own_error(exit: &Exit) -> bool {
-    let from_outside = [libc::SIGKILL, libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
+    let from_outside = [
+        libc::SIGKILL,
+        libc::SIGTERM,
+        libc::SIGINT,
+        libc::SIGQUIT,
+        libc::SIGHUP,
+    ];
     // A shell passes on its child's signal as a status.
     let status = exit.ending.status();
     !exit.provoked
@@ -213,6 +238,8 @@ mod tests {
             ending,
             provoked,
             stderr_tail: stderr_tail.into(),
+            traceback: None,
+            stacks: None,
         }
     }
 

@@ -5,6 +5,7 @@ mod attempt;
 mod blame;
 mod deadly_step;
 mod input;
+mod mpi_world;
 mod report;
 mod restart;
 mod start;
@@ -12,7 +13,7 @@ mod start;
 use std::collections::HashMap;
 use std::io;
 
-use tokio::time::Interval;
+use tokio::time::{Instant, Interval};
 
 use self::attempt::Attempt;
 use self::deadly_step::Incidents;
@@ -21,9 +22,11 @@ use self::report::Report;
 use self::restart::{Losses, Policy};
 use crate::config::{self, Config};
 use crate::connections::{Agents, Joined};
+use crate::keyboard::Keyboard;
 use crate::layout::{Layout, counted};
 use crate::output::Console;
 use crate::protocol::{Start, ToAgent};
+use crate::status::Questions;
 use crate::sys::ending::Ending;
 use crate::sys::signals::Signals;
 use crate::{nodes, secret, silence, sys};
@@ -47,6 +50,10 @@ struct Supervisor {
     signals: Signals,
     ticker: Interval,
     input: Option<Input>,
+    keyboard: Keyboard,
+    questions: Questions,
+    survey_count: u32,
+    started: Instant,
     /// The signal that told the launcher to stop.
     interrupted_by: Option<i32>,
 }
@@ -81,9 +88,13 @@ async fn supervise(config: Config, job_id: String, agents: Agents) -> io::Result
         incidents: Incidents::default(),
         starts: HashMap::new(),
         agents,
-        console: Console::open(config.tags, config.log_dir.as_deref())?,
+        console: config.open_console()?,
         ticker: silence::ticker(config.options.timeout()),
         input: None,
+        keyboard: Keyboard::default(),
+        questions: Questions::listen(&job_id)?,
+        survey_count: 0,
+        started: Instant::now(),
         interrupted_by: None,
         config,
         job_id,

@@ -2,10 +2,11 @@
 
 use popdist::{Failure, FailureKind};
 
-use super::blame::{Blame, Cause};
+use super::blame::{Blame, Cause, MpiFault};
 use crate::config::Config;
 use crate::layout::Layout;
 use crate::protocol::Exit;
+use crate::stacks;
 use crate::sys::ending::Ending;
 use crate::sys::signals;
 
@@ -101,7 +102,57 @@ impl Reporter<'_> {
             Cause::OutputClosed => Report::quiet(Ending::Signal(libc::SIGPIPE).status()),
             Cause::Launcher(message) => Report::fatal(message, 1),
             Cause::DeadlyStep(report) => report.clone(),
+            Cause::Mpi(instance, fault) => self.mpi(*instance, fault),
+            Cause::NoOutput => {
+                let limit = self
+                    .config
+                    .options
+                    .output_timeout
+                    .unwrap_or_default()
+                    .as_secs_f64();
+                let text = format!(
+                    "poprun-rs: the job failed: it printed nothing for {limit} s (--output-timeout)"
+                );
+                Report::transient(text + &self.stacks(0..self.layout.instances()), 1)
+            }
         }
+    }
+
+    fn mpi(&self, instance: u32, fault: &MpiFault) -> Report {
+        const WITHOUT_MPI: &str = "If the instances are not one MPI job, give --mpi none";
+        let (how, status) = match fault {
+            // A status has eight bits, and an error must not pass for a success.
+            MpiFault::Aborted(code) => (
+                format!("it called MPI_Abort with code {code}"),
+                (*code as u8).max((*code != 0).into()),
+            ),
+            MpiFault::Unserved(what) => (format!("it {what}"), 1),
+            MpiFault::Deserted(call) => (
+                format!("it exited without calling {call}. {WITHOUT_MPI}"),
+                1,
+            ),
+            MpiFault::Late => {
+                let limit = self.config.options.collective_timeout().as_secs_f64();
+                (
+                    format!(
+                        "the others waited {limit} s (the collective timeout) for it to call MPI_Init. {WITHOUT_MPI}"
+                    ),
+                    1,
+                )
+            }
+        };
+        Report {
+            is_transient: status != 0 && !matches!(fault, MpiFault::Unserved(_)),
+            ..self.instance_failed(instance, &how, status)
+        }
+    }
+
+    fn stacks(&self, instances: std::ops::Range<u32>) -> String {
+        let recorded = |instance| Some((instance, self.blame.exit_of(instance)?.stacks.as_ref()?));
+        quoted(
+            "Python stacks",
+            &stacks::describe(instances.filter_map(recorded)),
+        )
     }
 
     fn exit(&self, instance: u32, exit: &Exit) -> Report {
@@ -166,17 +217,21 @@ impl Reporter<'_> {
     }
 
     fn instance_failed(&self, instance: u32, how: &str, status: u8) -> Report {
-        let stderr_tail = self
-            .blame
-            .exit_of(instance)
-            .map_or("", |exit| &exit.stderr_tail);
+        let last_words = match self.blame.exit_of(instance) {
+            Some(Exit {
+                traceback: Some(traceback),
+                ..
+            }) => quoted("its recorded exception", traceback),
+            Some(exit) => quoted("its last lines of standard error", &exit.stderr_tail),
+            None => String::new(),
+        };
         let text = format!(
             "poprun-rs: {} failed{}: {how}",
             self.whereabouts(instance),
             if self.is_first_of_many { " first" } else { "" }
         );
         Report::transient(
-            text + &quoted("its last lines of standard error", stderr_tail),
+            text + &last_words + &self.stacks(instance..instance + 1),
             status,
         )
     }

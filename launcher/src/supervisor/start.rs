@@ -1,5 +1,6 @@
 //! Opens the rendezvous, and tells each agent to start its instances.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 
@@ -20,7 +21,7 @@ impl Supervisor {
             return Ok(None);
         };
         let addresses = addresses::choose(&ready);
-        let job = self.describe_job()?;
+        let job = self.describe_job(self.distinct_host_names())?;
         let listen_on = SocketAddr::new(addresses::to_listen_on(&addresses), 0);
         let coordinator = Coordinator::bind(listen_on, &job.settings_of(0, &self.job_secret))
             .map_err(io::Error::other)?;
@@ -70,10 +71,31 @@ impl Supervisor {
         true
     }
 
-    fn describe_job(&self) -> io::Result<Job> {
+    /// MPI takes processes with one host name for neighbours, and containers may share a name.
+    fn distinct_host_names(&self) -> Vec<String> {
+        let mut taken = HashSet::new();
+        let name_of = |host| {
+            let own = self.agents.ready(host).map_or("", |it| &it.host_name);
+            let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || "-_".contains(*letter);
+            let name = String::from_iter(own.chars().take_while(is_plain));
+            match !name.is_empty() && taken.insert(name.clone()) {
+                true => name,
+                false => format!("{name}-host{host}"),
+            }
+        };
+        (0..self.layout.per_host.len()).map(name_of).collect()
+    }
+
+    fn describe_job(&self, host_names: Vec<String>) -> io::Result<Job> {
         let options = &self.config.options;
         Ok(Job {
             id: self.job_id.clone(),
+            run_id: options
+                .torchrun
+                .rdzv_id
+                .clone()
+                .unwrap_or(self.job_id.clone()),
+            host_names,
             layout: self.layout.clone(),
             generation: self.generation,
             restart_count: self.restart_count,

@@ -4,7 +4,10 @@
 //! by calling `setsid`.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fmt::Display;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -14,7 +17,7 @@ use super::ending::Ending;
 /// A process in an uninterruptible sleep, or one of another user's, may never die.
 const SWEEP_PATIENCE: Duration = Duration::from_secs(3);
 /// The kernel's `PF_EXITING`.
-const EXITING_FLAG: u32 = 4;
+const EXITING_FLAG: u64 = 4;
 
 pub(crate) struct Process {
     pub pid: Pid,
@@ -22,20 +25,28 @@ pub(crate) struct Process {
     pub parent: Pid,
     pub group: Pid,
     pub is_exiting: bool,
+    /// The letter that `ps` shows.
+    pub state: char,
+    pub cpu_seconds: f64,
+    pub memory_bytes: u64,
 }
 
 impl Process {
     pub fn read(pid: Pid) -> Option<Self> {
         let (name, fields) = stat(pid)?;
-        let fields: Vec<&str> = fields.split(' ').take(7).collect();
+        let fields: Vec<&str> = fields.split(' ').take(22).collect();
         let pid_at = |index: usize| fields.get(index)?.parse().ok().map(Pid::from_raw);
-        let flags: u32 = fields.get(6)?.parse().ok()?;
+        let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
+        let ticks = number(11)? + number(12)?;
         Some(Self {
             pid,
             name,
             parent: pid_at(1)?,
             group: pid_at(2)?,
-            is_exiting: flags & EXITING_FLAG != 0,
+            is_exiting: number(6)? & EXITING_FLAG != 0,
+            state: fields[0].chars().next()?,
+            cpu_seconds: ticks as f64 / rustix::param::clock_ticks_per_second() as f64,
+            memory_bytes: number(21)? * rustix::param::page_size() as u64,
         })
     }
 }
@@ -46,6 +57,21 @@ pub(super) fn stat(process: impl Display) -> Option<(String, String)> {
     let stat = String::from_utf8_lossy(&stat);
     let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
     Some((name.into(), fields.into()))
+}
+
+/// The files that a process has loaded, each with the address of its start.
+pub(crate) fn mapped_files(pid: Pid) -> Vec<(PathBuf, u64)> {
+    let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let file_on = |line: &[u8]| {
+        let (fields, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
+        let mut numbers = std::str::from_utf8(fields).ok()?.split([' ', '-']);
+        let mut number = |skipped| u64::from_str_radix(numbers.nth(skipped)?, 16).ok();
+        let (start, offset) = (number(0)?, number(2)?);
+        (offset == 0).then(|| (OsStr::from_bytes(path).into(), start))
+    };
+    maps.split(|&byte| byte == b'\n')
+        .filter_map(file_on)
+        .collect()
 }
 
 pub(crate) enum Change {

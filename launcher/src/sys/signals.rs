@@ -39,7 +39,9 @@ impl Signals {
     /// terminal from the background does not stop the launcher.
     pub fn catch_for_launcher() -> io::Result<Self> {
         use Signal::*;
-        let mut signals = vec![SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGTTIN];
+        let mut signals = vec![
+            SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGTTIN, SIGWINCH,
+        ];
         signals.extend((!is_ignored(SIGHUP)).then_some(SIGHUP));
         Self::catch(&signals)
     }
@@ -76,7 +78,10 @@ impl Signals {
 }
 
 pub(crate) fn ends_a_job(signal: i32) -> bool {
-    matches!(signal, libc::SIGINT | libc::SIGTERM | libc::SIGHUP)
+    matches!(
+        signal,
+        libc::SIGINT | libc::SIGQUIT | libc::SIGTERM | libc::SIGHUP
+    )
 }
 
 pub(crate) fn block(signals: &[Signal]) -> io::Result<SigSet> {

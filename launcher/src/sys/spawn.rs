@@ -19,6 +19,7 @@ use std::process::Command;
 use std::sync::{LazyLock, OnceLock};
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sched::{CloneFlags, CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, rlim_t, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
@@ -49,6 +50,8 @@ pub(crate) fn raise_file_limit() {
 pub(crate) struct Detached {
     /// Standard input, output and error. `None` is this process's own.
     pub streams: [Option<OwnedFd>; 3],
+    /// One more descriptor, which the child gets under the same number.
+    pub inherited: Option<OwnedFd>,
     /// The child gets this when the thread that started it ends, so use the main thread.
     pub on_our_death: Option<Signal>,
     pub cpus: Option<CpuSet>,
@@ -124,6 +127,9 @@ impl Detached {
                 Errno::result(unsafe { libc::dup2(stream.as_raw_fd(), number) })?;
             }
         }
+        if let Some(inherited) = &self.inherited {
+            fcntl(inherited, FcntlArg::F_SETFD(FdFlag::empty()))?;
+        }
         if let Some(cpus) = &self.cpus {
             sched_setaffinity(Pid::from_raw(0), cpus)?;
         }
@@ -134,6 +140,7 @@ impl Detached {
         for signal in [
             Signal::SIGPIPE,
             Signal::SIGINT,
+            Signal::SIGQUIT,
             Signal::SIGTERM,
             Signal::SIGUSR1,
             Signal::SIGUSR2,

@@ -1,5 +1,6 @@
 //! The settings of one instance, and the environment variables that carry them.
 
+mod ancestors;
 mod scheduler;
 mod subnet;
 #[cfg(test)]

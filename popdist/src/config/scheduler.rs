@@ -2,6 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
+use super::ancestors;
 use super::variables::{
     GENERATION, INSTANCE_INDEX, LAUNCHED, LOCAL_INSTANCE_INDEX, NUM_INSTANCES, NUM_LOCAL_INSTANCES,
     Variables,
@@ -31,6 +32,8 @@ pub enum Scheduler {
     Slurm,
     /// A Kubernetes Indexed Job.
     Kubernetes,
+    /// MPICH's `mpiexec`, or anything else that sets `PMI_RANK` and `PMI_SIZE`.
+    Mpich,
 }
 
 impl Scheduler {
@@ -48,11 +51,24 @@ impl Scheduler {
             Some(Self::Torchrun)
         } else if is_set("OMPI_COMM_WORLD_RANK") {
             Some(Self::OpenMpi)
+        } else if is_set("PMI_RANK") && is_set("MPI_LOCALNRANKS") {
+            Some(Self::Mpich)
         } else if is_set("SLURM_PROCID") && slurm_step(variables).is_some() {
-            Some(Self::Slurm)
+            (!is_typed_in_slurms_terminal(variables)).then_some(Self::Slurm)
+        } else if is_set("PMI_RANK") && is_set("PMI_SIZE") {
+            Some(Self::Mpich)
         } else {
             is_set("JOB_COMPLETION_INDEX").then_some(Self::Kubernetes)
         }
+    }
+
+    /// The host of instance 0, and a port there on which the job's instances agree and popdist does
+    /// not listen. The scheduler may not tell either.
+    #[doc(hidden)]
+    pub fn master() -> (Option<String>, Option<u16>) {
+        let placement = Placement::read(Variables::PROCESS).unwrap_or_default();
+        let port = placement.job_digest().map(|it| placement.port_for(&it) + 1);
+        (placement.first_host, port)
     }
 }
 
@@ -83,6 +99,7 @@ impl Placement {
             Some(Scheduler::Poprun | Scheduler::Manual) => Self::popdist(variables),
             Some(Scheduler::Torchrun) => Self::torchrun(variables),
             Some(Scheduler::OpenMpi) => Self::open_mpi(variables),
+            Some(Scheduler::Mpich) => Self::mpich(variables),
             Some(Scheduler::Slurm) => Self::slurm(variables),
             Some(Scheduler::Kubernetes) => Self::kubernetes(variables),
         }
@@ -90,18 +107,26 @@ impl Placement {
 
     /// On one host, a socket named after the job, which cannot collide as a port could.
     pub fn default_rendezvous(&self, spans_hosts: bool) -> Option<String> {
-        let digest = Sha256::digest(self.job.as_ref()?);
+        let digest = self.job_digest()?;
         if !spans_hosts {
             let name = hex::encode(&digest[..12]);
             return Some(format!("@popdist-{name}-{}", self.generation));
         }
-        let offset = u16::from_le_bytes([digest[0], digest[1]]) % DERIVED_PORTS.len() as u16;
-        let port = self.port.unwrap_or(DERIVED_PORTS.start + offset);
+        let port = self.port_for(&digest);
         let host = self.first_host.as_ref()?.trim_matches(['[', ']']);
         Some(match host.contains(':') {
             true => format!("[{host}]:{port}"),
             false => format!("{host}:{port}"),
         })
+    }
+
+    fn job_digest(&self) -> Option<[u8; 32]> {
+        Some(Sha256::digest(self.job.as_ref()?).into())
+    }
+
+    fn port_for(&self, digest: &[u8; 32]) -> u16 {
+        let offset = u16::from_le_bytes([digest[0], digest[1]]) % DERIVED_PORTS.len() as u16;
+        self.port.unwrap_or(DERIVED_PORTS.start + offset)
     }
 
     fn ranks(variables: Variables, names: [&'static str; 4]) -> Result<Self> {
@@ -162,6 +187,17 @@ impl Placement {
         })
     }
 
+    fn mpich(variables: Variables) -> Result<Self> {
+        let names = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"];
+        let mpiexec = ancestors::option_value("--control-port");
+        let host = (mpiexec.as_deref()).and_then(|it| Some(it.rsplit_once(':')?.0.to_owned()));
+        Ok(Self {
+            first_host: variables.text("MASTER_ADDR").or(host),
+            job: mpiexec.map(|address| format!("mpiexec {address}")),
+            ..Self::ranks(variables, names)?
+        })
+    }
+
     fn slurm(variables: Variables) -> Result<Self> {
         let either = |step_name, job_name| match variables.text(step_name) {
             Some(_) => step_name,
@@ -210,6 +246,15 @@ fn slurm_step(variables: Variables) -> Option<u32> {
         .text("SLURM_STEP_ID")
         .or_else(|| variables.text("SLURM_STEPID"))?;
     step.parse().ok().filter(|&step| step < SLURM_SPECIAL_STEPS)
+}
+
+/// Under `srun --pty bash`, only task 0 gets the terminal, and so only it runs what is typed there.
+/// A shell gives such a command a process group of its own, unlike those of a script.
+fn is_typed_in_slurms_terminal(variables: Variables) -> bool {
+    let task = variables.text("SLURM_TASK_PID");
+    variables.text("SLURM_PTY_PORT").is_some()
+        && variables.text("SLURM_PROCID").as_deref() == Some("0")
+        && task.and_then(|pid| ancestors::group_of(&pid)) != ancestors::group_of("self")
 }
 
 /// This node's entry in a list such as `2(x3),1`.

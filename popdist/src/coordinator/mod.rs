@@ -33,7 +33,7 @@ mod state;
 mod tests;
 mod wording;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{sync::mpsc, task::JoinSet};
 
@@ -165,6 +165,16 @@ impl Coordinator {
     /// The latest step that this generation is known to have begun.
     pub fn step(&self) -> Option<u64> {
         self.server.update(|state| state.step())
+    }
+
+    /// Stops the clocks of all timeouts, or lets them run again.
+    pub fn hold(&self, is_held: bool) {
+        self.server.update(|state| state.hold(is_held));
+    }
+
+    /// The call in which an instance stands still, and for how long.
+    pub fn call_of(&self, instance: usize) -> Option<(String, Duration)> {
+        self.server.update(|state| state.call_of(instance))
     }
 
     /// Fails the job, unless it has failed already. Returns once the news is on its way to every

@@ -1,23 +1,28 @@
 //! One start of the job, from reaching the hosts until nothing of it is left.
 
 mod on_loss;
+mod on_mpi;
 mod on_signal;
+mod on_status;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use popdist::coordinator::{Coordinator, Event};
+use popdist::coordinator::{Coordinator, Event, Loss};
 use popdist::{Failure, FailureKind};
 use tokio::time::Instant;
 
 use self::on_loss::Seats;
+use self::on_status::{Asker, Survey};
 use super::Supervisor;
 use super::blame::{Blame, Cause, Record};
 use super::input::Input;
+use super::mpi_world::World;
 use super::report::{Report, Reporter};
 use crate::connections::AgentEvent;
-use crate::output::{self, Piece};
+use crate::output;
 use crate::protocol::{Exit, FromAgent, ToAgent};
-use crate::silence::until;
+use crate::silence::{Silence, until};
 use crate::sys::ending::Ending;
 
 /// The longest wait to learn which instance failed first, before the rest get SIGTERM.
@@ -48,6 +53,12 @@ pub(super) struct Attempt<'a> {
     seats: Seats,
     lost_hosts: Vec<usize>,
     coordinator: Option<Coordinator>,
+    mpi: World,
+    mpi_wait: Silence,
+    without_output: Silence,
+    /// The instances whose debugger is open, for which every timeout waits.
+    debugged: BTreeSet<u32>,
+    surveys: Vec<Survey>,
     has_aborted: bool,
     uses_popdist: bool,
     has_had_ctrl_c: bool,
@@ -61,6 +72,11 @@ impl<'a> Attempt<'a> {
             seats: Seats::default(),
             lost_hosts: Vec::new(),
             coordinator: None,
+            mpi: World::new(job.layout.instances()),
+            mpi_wait: Silence::default(),
+            without_output: Silence::default(),
+            debugged: BTreeSet::new(),
+            surveys: Vec::new(),
             has_aborted: false,
             uses_popdist: job.config.program.is_built_in(),
             has_had_ctrl_c: false,
@@ -225,6 +241,9 @@ impl<'a> Attempt<'a> {
                 _ => self.on_output_closed(),
             },
             () = until(deadline) => {}
+            question = self.job.questions.next() => {
+                self.begin_survey(Asker::Here(question.answer), question.with_stacks);
+            }
             _ = self.job.ticker.tick() => self.on_tick(),
             (host, event) = self.job.agents.next() => match event {
                 AgentEvent::Message(message) => self.on_message(host, message),
@@ -234,6 +253,11 @@ impl<'a> Attempt<'a> {
     }
 
     fn on_rendezvous(&mut self, event: Event) {
+        if let Event::Failed(failure) | Event::Lost(Loss { failure, .. }) = &event
+            && failure.kind == FailureKind::Late
+        {
+            self.record_stacks(failure.instance as u32);
+        }
         match event {
             Event::Joined { .. } => self.uses_popdist = true,
             Event::Waiting { message } => self.job.announce(&format!("poprun-rs: {message}")),
@@ -260,6 +284,36 @@ impl<'a> Attempt<'a> {
         if output::is_stdout_closed() {
             self.on_output_closed();
         }
+        self.answer_surveys();
+        if self.phase == Phase::Running && self.debugged.is_empty() {
+            self.age_mpi_init();
+            self.age_output();
+        }
+    }
+
+    fn age_output(&mut self) {
+        let options = &self.job.config.options;
+        let is_over = |limit| self.without_output.tick_towards(options.timeout(), limit);
+        if options.output_timeout.is_some_and(is_over) {
+            self.job.agents.tell_all(|| ToAgent::RecordStacks(None));
+            self.blame.failed(Cause::NoOutput);
+        }
+    }
+
+    /// The agent does this before it follows any later order to end the instance.
+    fn record_stacks(&self, instance: u32) {
+        let host = self.job.layout.host_of(instance);
+        self.job
+            .agents
+            .tell(host, ToAgent::RecordStacks(Some(instance)));
+    }
+
+    fn set_debugged(&mut self, instances: std::ops::Range<u32>, is_open: bool) {
+        self.debugged.retain(|it| !instances.contains(it));
+        self.debugged.extend(instances.filter(|_| is_open));
+        if let Some(coordinator) = &self.coordinator {
+            coordinator.hold(!self.debugged.is_empty());
+        }
     }
 
     /// Ctrl-C also kills a `tee` that reads the output, which must not keep the job from saving.
@@ -277,9 +331,14 @@ impl<'a> Attempt<'a> {
             agents,
             console,
             input,
+            keyboard,
             ..
         } = &mut *self.job;
         let agent = agents.agent(host).expect("it was just heard");
+        // The launcher of another node has a keyboard of its own.
+        if config.node_rank.is_none() || config.is_own_host(host) {
+            keyboard.hear(&message, agent.outbox(), console);
+        }
         match message {
             FromAgent::Ready(ready) => agent.set_ready(ready),
             FromAgent::Refused { reason, .. } if self.seats.has_newcomer_on(host, layout) => {
@@ -304,14 +363,8 @@ impl<'a> Attempt<'a> {
                 stream,
                 bytes,
             } => {
-                let is_shown = config.shows_output_of(instance, layout);
-                console.show(Piece {
-                    instance,
-                    stream,
-                    bytes,
-                    is_shown,
-                    from: agent.outbox().clone(),
-                });
+                self.without_output.reset();
+                console.show(config.piece(layout, instance, stream, bytes, agent.outbox()));
             }
             FromAgent::Exited { instance, exit } => self.on_exit(instance, exit),
             FromAgent::Stalled { instance } => self.on_stall(instance),
@@ -320,11 +373,20 @@ impl<'a> Attempt<'a> {
                 .get_or_insert_with(Input::open)
                 .request(agent.outbox().clone()),
             FromAgent::Signalled(signal) => self.on_signal(signal),
-            FromAgent::Heartbeat => {}
+            FromAgent::Mpi(request) => self.on_mpi(host, request),
+            FromAgent::Surveyed { number, instances } => self.on_surveyed(host, number, instances),
+            FromAgent::WantStatus { with_stacks } => {
+                self.begin_survey(Asker::Node(host), with_stacks)
+            }
+            FromAgent::Printed => self.without_output.reset(),
+            FromAgent::Prompt { instance, .. } => self.set_debugged(instance..instance + 1, true),
+            FromAgent::Resumed { instance } => self.set_debugged(instance..instance + 1, false),
+            FromAgent::Heartbeat | FromAgent::WantKeyboard => {}
         }
     }
 
     fn on_exit(&mut self, instance: u32, exit: Exit) {
+        self.set_debugged(instance..instance + 1, false);
         let has_obeyed = self
             .job
             .interrupted_by
@@ -336,6 +398,8 @@ impl<'a> Attempt<'a> {
             return self.blame.exited(instance, exit);
         }
         self.blame.finished(instance, exit);
+        self.mpi.exit(instance);
+        self.blame_deserter();
         if let Some(coordinator) = &self.coordinator {
             coordinator.instance_exited(instance as usize);
         }
@@ -353,6 +417,7 @@ impl<'a> Attempt<'a> {
         if instances.is_empty() {
             return;
         }
+        self.set_debugged(instances.clone(), false);
         self.lost_hosts.push(host);
         let cause = Cause::HostLost {
             host,

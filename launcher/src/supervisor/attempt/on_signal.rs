@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{Attempt, Phase};
 use crate::protocol::ToAgent;
+use crate::supervisor::Supervisor;
 use crate::sys::signals;
 
 /// After a second Ctrl-C, a host that takes longer than this is left to its agent.
@@ -17,6 +18,14 @@ impl Attempt<'_> {
     pub(super) async fn on_own_signal(&mut self, signal: i32) {
         match signal {
             libc::SIGTSTP => self.suspend().await,
+            libc::SIGWINCH => {
+                let Supervisor { config, agents, .. } = &*self.job;
+                let is_ours =
+                    |&host: &usize| config.node_rank.is_none() || config.is_own_host(host);
+                for host in agents.busy_hosts().filter(is_ours) {
+                    agents.tell(host, ToAgent::Resize(config.terminals()));
+                }
+            }
             libc::SIGINT if std::mem::replace(&mut self.has_had_ctrl_c, true) => {
                 self.on_signal(libc::SIGKILL)
             }

@@ -67,6 +67,7 @@ pub struct State {
     generations: Generations,
     /// The latest step that a member of this generation is known to have begun.
     step: Option<u64>,
+    is_held: bool,
     failure: Option<Failure>,
     outputs: Vec<Output>,
 }
@@ -83,6 +84,7 @@ impl State {
             noticed: HashSet::new(),
             generations: Generations::new(instances, config.generation),
             step: None,
+            is_held: false,
             failure: None,
             outputs: Vec::new(),
         }

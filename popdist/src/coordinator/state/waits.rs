@@ -11,12 +11,27 @@ use crate::{
 
 impl State {
     pub fn tick(&mut self, elapsed: Duration) {
-        if self.failure.is_none() {
+        if self.failure.is_none() && !self.is_held {
             self.age_heartbeats(elapsed);
             self.age_rendezvous(elapsed);
             self.age_waits(elapsed);
             self.age_regrouping(elapsed);
         }
+    }
+
+    pub fn hold(&mut self, is_held: bool) {
+        self.is_held = is_held;
+    }
+
+    pub fn call_of(&self, instance: usize) -> Option<(String, Duration)> {
+        let entry = self.instances.get(instance)?;
+        let in_call = entry
+            .waits
+            .first()
+            .map(|(wait, age)| (wait.call.to_string(), *age));
+        in_call.or(entry
+            .joined()
+            .map(|_| ("the rendezvous".into(), self.rendezvous_age)))
     }
 
     /// Finds instances whose calls differ so much that neither sends to the other.

@@ -170,7 +170,7 @@ class Keeper:
 
 def _restartable_job() -> str | None:
     """Our launcher's name for this job, if it may restart it."""
-    return os.environ.get("TORCHELASTIC_RUN_ID") if "POPRUN_SCRATCH" in os.environ else None
+    return os.environ.get("POPRUN_JOB_ID") if "POPRUN_SCRATCH" in os.environ else None
 
 
 def _described(
