@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the peers (PyTorch, ONNX Runtime, Open MPI 5) once, and prints their folder.
+# Installs the peers (PyTorch, ONNX Runtime, Open MPI 5, MPICH) once, and prints their folder.
 # Needs micromamba and gcc. POPRUN_PEERS chooses the folder.
 # Any arguments are further PyPI packages, to install in the same step.
 set -euo pipefail
@@ -23,6 +23,9 @@ mkdir -p "$peers"
     [ ${#missing[@]} = 0 ] || "$peers/env/bin/pip" install -q "${missing[@]}"
     if [ ! -x "$peers/ompi5/bin/mpirun" ]; then
         micromamba create -y -q -p "$peers/ompi5" -c conda-forge 'openmpi=5'
+    fi
+    if [ ! -x "$peers/mpich/bin/mpiexec" ]; then
+        micromamba create -y -q -p "$peers/mpich" -c conda-forge mpich
     fi
     if [ ! "$peers/mpi_allreduce" -nt "$here/peers/mpi_allreduce.c" ]; then
         gcc -O2 "$here/peers/mpi_allreduce.c" -o "$peers/mpi_allreduce" -I"$peers/ompi5/include" \

@@ -60,6 +60,16 @@ weights=$(poprun-rs "${training[@]}" 2>plain.log | tail -n 1 | grep -oE '[0-9a-f
 srun --ntasks 3 poprun-rs "${training[@]}" >srun.out 2>srun.log
 check srun 3 <srun.out
 
+srun --ntasks 2 poprun-rs env poprun-rs "${training[@]}" >program.out 2>program.log
+check "srun around any program" 2 <program.out
+
+# `script` gives srun a terminal. With --pty, every task runs a command, but only task 0 a typed one.
+script -qec "srun --ntasks 2 --pty poprun-rs ${training[*]}" /dev/null </dev/null | tr -d '\r' >pty.out
+check "srun --pty" 2 < <(grep -o '{.*' pty.out)
+printf 'poprun-rs %s >typed.out 2>typed.log\nexit\n' "${training[*]}" |
+    script -qec "srun --ntasks 4 --pty bash --norc" /dev/null >shell.log
+check "a command typed in a step's shell" 1 <typed.out
+
 sbatch --quiet --wait --nodes 1 --output example.out "$example"
 check "the example" 4 <example.out
 

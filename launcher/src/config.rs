@@ -68,14 +68,13 @@ impl Config {
         } else {
             Tags::Index
         };
-        let absolute = |path: PathBuf| std::path::absolute(&path).unwrap_or(path);
         let own_log_dir = (options
             .torchrun
             .needs_logs()
             .then(|| crate::secret::random(4)))
         .transpose()
         .map_err(|error| error.to_string())?
-        .map(|name| absolute(std::env::temp_dir().join(format!("poprun-rs-logs-{name}"))));
+        .map(|name| std::env::temp_dir().join(format!("poprun-rs-logs-{name}")));
         Ok(Self {
             is_torchrun_line: program.is_torchruns(&options),
             program: program.with_interpreter(&options),
@@ -84,12 +83,7 @@ impl Config {
                 .or(mpi.binding)
                 .or(options.poprun.binding())
                 .unwrap_or(Binding::Numa),
-            log_dir: options
-                .log_dir
-                .clone()
-                .or(mpi.log_dir)
-                .map(absolute)
-                .or(own_log_dir),
+            log_dir: options.log_dir.clone().or(mpi.log_dir).or(own_log_dir),
             without_effect: without_effect(&options, &hosts, mpi.without_effect),
             options,
             hosts,

@@ -17,6 +17,57 @@ fn mpirun_gives_the_same_weights() {
 }
 
 #[test]
+#[ignore = "needs root, MPI and PyTorch"]
+fn another_launcher_makes_one_job_of_a_built_in_job_or_any_program() {
+    let network = Network::new();
+    for (launcher, options) in [
+        (peer("mpich/bin/mpiexec"), "-n 3"),
+        (
+            peer("ompi5/bin/mpirun"),
+            "--allow-run-as-root --oversubscribe -n 3",
+        ),
+        (peer("env/bin/torchrun"), "--nproc-per-node 3 --no-python"),
+    ] {
+        // `env` stands for any program that uses popdist.
+        let mut job = network.on("front", launcher, options);
+        assert_same_weights(
+            job.args([BINARY, "env", BINARY])
+                .args(TRAINING.split(' '))
+                .run(),
+            3,
+        );
+    }
+    let mut job = network.on("front", peer("mpich/bin/mpiexec"), "-n 3");
+    assert_same_weights(job.arg(BINARY).args(TRAINING.split(' ')).run(), 3);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_tells_its_status_only_to_its_own_user() {
+    let job = poprun("sleep 600").start();
+    job.instance(0, 0);
+    // This client skips the check that `status` makes on its own side.
+    let script = "import os, socket, struct, sys
+names = [it.split('@')[1].strip() for it in open('/proc/net/unix') if '@poprun-rs/status/' in it]
+def answers(user):
+    for name in names:
+        client = socket.socket(socket.AF_UNIX)
+        os.seteuid(user)
+        failed = client.connect_ex('\\0' + name)
+        os.seteuid(0)
+        owner = failed or struct.unpack('3i', client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        if owner == int(sys.argv[1]):
+            return client.recv(9) != b''
+print(answers(0), answers(65534))";
+    let mut asker = command(peer("env/bin/python"), "-c");
+    let answers = asker
+        .args([script, &job.pid().to_string()])
+        .run()
+        .succeeds();
+    assert_eq!(answers.stdout, "True False\n");
+}
+
+#[test]
 #[ignore = "needs root and PyTorch"]
 fn torchrun_gives_the_same_weights() {
     let network = Network::new();

@@ -4,6 +4,7 @@
 mod common;
 
 mod engines;
+mod mpi;
 mod network;
 mod ssh;
 

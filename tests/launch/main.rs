@@ -8,12 +8,16 @@ mod cleanup;
 mod environment;
 mod failures;
 mod hosts;
+mod mpi;
 mod nodes;
 mod options;
 mod output;
 mod rendezvous;
 mod restarts;
+mod scheduled;
 mod signals;
+mod status;
+mod torchrun;
 
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;

@@ -202,7 +202,8 @@ pub(crate) fn setup(
     Ok(ToAgent::Setup(Box::new(Setup {
         program: config.program.clone(),
         folder,
-        log_dir: config.log_dir.clone().filter(|_| !is_remote),
+        log_dir: (config.log_dir.as_ref().filter(|_| !is_remote))
+            .and_then(|it| std::path::absolute(it).ok()),
         mpi: options.mpirun.mpi.unwrap_or(Protocols::Auto),
         poses_as_mpirun: options.mpirun.poses_as_mpirun(),
         is_torchrun_line: config.is_torchrun_line,

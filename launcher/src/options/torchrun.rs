@@ -117,7 +117,7 @@ impl PerNode {
             Self::Auto if may_use_gpus && gpus::installed() > 0 && gpus::visible() > 0 => Ok(gpus::visible()),
             Self::OnePerCore | Self::Auto => Ok(cpus::available()),
             Self::OnePerGpu => Some(gpus::visible()).filter(|&it| it > 0).ok_or_else(|| {
-                "--nproc-per-node gpu finds no GPU, in CUDA_VISIBLE_DEVICES or with nvidia-smi: give a number".into()
+                "--nproc-per-node gpu finds no GPU, in CUDA_VISIBLE_DEVICES or with nvidia-smi: give a number, or cpu".into()
             }),
         }
     }

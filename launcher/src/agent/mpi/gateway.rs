@@ -90,11 +90,9 @@ impl Gateway {
             "PMIX_SERVER_URI41",
         ];
         variables.extend(names.map(|name| (name, address.clone())));
-        // Open MPI 4 would otherwise run alone unless it knew the launcher.
-        let mut defaults = vec![("OMPI_MCA_schizo", "^orte")];
-        if host.setup.mpi != Protocols::Pmix {
-            defaults.push(("MPIR_CVAR_PMI_VERSION", "1"));
-        }
+        // Open MPI 4 would otherwise run alone unless it knew the launcher, and MPICH would
+        // refuse to choose between the two protocols.
+        let mut defaults = vec![("OMPI_MCA_schizo", "^orte"), ("MPIR_CVAR_PMI_VERSION", "1")];
         if start.job.layout.per_host[start.host] > cpus::available() {
             defaults.push(("OMPI_MCA_mpi_oversubscribe", "1"));
         }
