@@ -211,13 +211,13 @@ def quiet() -> None:
         return [*TORCHRUN, "--nproc-per-node", 2, *script("ddp", folder, options)]
 
     rows = []
-    for model, batch_size, steps in [("mlp", 64, 1000), ("resnet18", 32, 16)]:
+    for model, batch_size, steps in [("mlp", 64, 1000), ("resnet18", 32, 12)]:
         options = f"--model {model} --batch-size {batch_size} --steps {steps}"
         contenders = {
             "Job": partial(speed, partial(ours, launch="-n 2 --max-restarts 9", options=options)),
             "DDP": partial(speed, partial(theirs, options=options)),
         }
-        job, ddp = medians(contenders, 5).values()
+        job, ddp = medians(contenders, ROUNDS).values()
         rows.append([model, f"{job:,.0f}", f"{ddp:,.0f}", f"{job / ddp:.2f}"])
     print_table(["samples/s", "Job", "DDP on Gloo", "ratio"], rows)
 

@@ -115,11 +115,22 @@ impl Member {
         self.call(py, |job| job.broadcast(bytes, 0))
     }
 
-    fn sum_replicas(&self, py: Python, rows: Buffer, mut total: Buffer) -> PyResult<()> {
+    fn sum_replicas(
+        &self,
+        py: Python,
+        rows: Buffer,
+        mut total: Buffer,
+        as_mean: bool,
+    ) -> PyResult<()> {
+        let reduction = if as_mean {
+            Reduction::Mean
+        } else {
+            Reduction::Sum
+        };
         with_type!(rows, T => {
             let rows = rows.as_input::<T>(Some(&total))?;
             let total = total.as_output::<T>()?;
-            self.call(py, |job| job.all_reduce_replicas_into(&rows, total, Reduction::Sum))
+            self.call(py, |job| job.all_reduce_replicas_into(&rows, total, reduction))
         })
     }
 }

@@ -103,13 +103,15 @@ world.rank or print(all)";
 #[ignore = "needs root, sshd and MPI"]
 fn a_job_spans_two_hosts() {
     let network = Network::new();
+    // Left to itself, MPI would try the bridge that has one address on every host.
+    let hosts = "--host a,b --host-subnet 192.0.2.0/24";
     for library in libraries(network.folder()) {
         // Open MPI then fetches each address when it needs it.
         for options in [
             "",
             "--mca pmix_base_async_modex 1 --mca pmix_base_collect_data 0",
         ] {
-            let mut job = network.poprun(&format!("--host a,b -np 3 --no-tags {options}"));
+            let mut job = network.poprun(&format!("{hosts} -np 3 --no-tags {options}"));
             let expected = [(0, 2), (1, 2), (2, 1)]
                 .map(|(rank, here)| format!("rank {rank} of 3, {here} on its host, sum 3"));
             assert_eq!(lines(job.arg(&library.program).run()), expected);

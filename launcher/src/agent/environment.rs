@@ -14,6 +14,12 @@ use crate::sys::{cpus, network};
 const SCRATCH: &str = "POPRUN_SCRATCH";
 const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+/// How Open MPI, libfabric and UCX are told which interface to use.
+const MPI_INTERFACES: [&str; 3] = [
+    "OMPI_MCA_btl_tcp_if_include",
+    "FI_TCP_IFACE",
+    "UCX_NET_DEVICES",
+];
 const LOCK_KEEPER: &str = "POPRUN_LOCK_KEEPER";
 /// Says that `POPRUN_THREADS` follows from the layout, and so must not decide a result.
 const THREADS_ARE_AUTOMATIC: &str = "POPRUN_THREADS_AUTO";
@@ -48,13 +54,18 @@ impl<'a> Commands<'a> {
         if host.setup.is_torchrun_line {
             defaults.push(("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()));
         }
-        // Gloo would otherwise advertise whatever the host's own name resolves to.
-        defaults.extend(
-            start
-                .address
-                .and_then(network::interface_with)
-                .map(|name| ("GLOO_SOCKET_IFNAME", name)),
-        );
+        // Gloo would otherwise advertise whatever the host's own name resolves to. MPI finds its own
+        // networks, which may be faster ones, unless the user has chosen.
+        if let Some(interface) = start.address.and_then(network::interface_with) {
+            let for_mpi = MPI_INTERFACES
+                .into_iter()
+                .filter(|_| start.job.subnet.is_some());
+            defaults.extend(
+                for_mpi
+                    .chain(["GLOO_SOCKET_IFNAME"])
+                    .map(|it| (it, interface.clone())),
+            );
+        }
         defaults.retain(|(name, _)| std::env::var_os(name).is_none());
         Self {
             host,

@@ -83,7 +83,7 @@ def linger_for_newcomers():
 
 
 timers = []
-watch(Gradients, "sum", "sum")
+watch(Gradients, "average", "sum")
 watch(Team, "regroup", "rejoin")
 watch(Keeper, "_pass_on_state", "admission")
 watch(Keeper, "save", "checkpoint")

@@ -59,7 +59,7 @@ class Buffers:
             ]
         )
         total = rows.new_empty(rows.shape[1])
-        member.sum_replicas(buffer(rows), buffer(total))
+        member.sum_replicas(buffer(rows), buffer(total), as_mean=False)
         return total
 
     def needs_sum(self, changed: Sequence[int]) -> bool:

@@ -49,9 +49,8 @@ class Gradients:
         self._replicas = range(0)
         self._rows = torch.empty((0, length), dtype=dtype, device="cpu")
         self._row_views: list[list[Tensor]] = []
-        # A peer may still need the last sum, so `.grad` and the next sum use the other buffer.
-        self._kept, self._spare = (self._rows.new_empty(length) for _ in range(2))
-        self._kept_views, self._spare_views = self._views(self._kept), self._views(self._spare)
+        self._mean = self._rows.new_empty(length)
+        self._mean_views = self._views(self._mean)
 
     def is_for(self, parameters: Sequence[Tensor]) -> bool:
         return [*map(id, parameters)] == [*map(id, self.parameters)]
@@ -99,20 +98,18 @@ class Gradients:
                 if not usage.has(place):
                     view.zero_()
 
-    def sum(self, member: Member) -> Tensor:
-        member.sum_replicas(buffer(self._rows), buffer(self._spare))
-        return self._spare
+    def average(self, member: Member, weight: float, replicas: int) -> None:
+        """`weight` is that of all `replicas`. The usual one costs no pass of its own."""
+        member.sum_replicas(buffer(self._rows), buffer(self._mean), weight == replicas)
+        if weight != replicas:
+            self._mean.div_(weight)
 
-    def hand_out(self, total: Tensor, weight: float, usage: Usage) -> None:
-        """Sets `.grad` to the mean. `total` came from `sum` or from a peer, and stays as it is."""
-        if total is self._spare:
-            self._kept, self._spare = self._spare, self._kept
-            self._kept_views, self._spare_views = self._spare_views, self._kept_views
-        torch.div(total, weight, out=self._spare)
+    def hand_out(self, usage: Usage) -> None:
+        """Sets `.grad` to the last average."""
         for place, parameter in enumerate(self.parameters):
             if not usage.has(place):
                 continue
-            mean = self._spare_views[place]
+            mean = self._mean_views[place]
             if not usage.dense >> place & 1:
                 mean = _sparse(mean, usage.sparse[place])
             parameter.grad = mean.to(parameter.device, parameter.dtype)

@@ -190,19 +190,23 @@ class Step:
                 changed.update(share.changed_buffers)
         whole.changed_buffers = sorted(changed)
         member = machinery.team.member
-        sums = [machinery.gradients.sum(member), torch.empty(0, device="cpu")]
+        machinery.gradients.average(member, whole.weight, machinery.team.total_replicas)
+        sums = []
         if buffers.needs_sum(whole.changed_buffers):
             weighted = [(share.weight, changes) for share, changes in local]
-            sums[1] = buffers.sum(member, whole.changed_buffers, weighted)
+            sums.append(buffers.sum(member, whole.changed_buffers, weighted))
+        # Whoever passes this knows that every peer has the average. So none will ask for it after a
+        # loss, and the script may change it in place.
+        member.all_gather(b"")
         return Result((whole, _count_votes([ballot for _, ballot, _ in everyone])), sums)
 
     def _apply(self, result: Result, buffers: Buffers) -> None:
         machinery = self._machinery
         whole, self._ballot = result.value
-        gradient_sum, buffer_sum = result.tensors
-        machinery.gradients.hand_out(gradient_sum, whole.weight, whole.usage)
+        machinery.gradients.hand_out(whole.usage)
         if whole.changed_buffers and whole.weight > 0:
-            buffers.merge(whole.changed_buffers, buffer_sum / whole.weight, whole.integer_buffers)
+            total = result.tensors[0] if result.tensors else torch.empty(0, device="cpu")
+            buffers.merge(whole.changed_buffers, total / whole.weight, whole.integer_buffers)
         self._means = {name: operator.truediv(*pair) for name, pair in whole.values.items()}
         self._learning_rate = machinery.parts.learning_rate()
         machinery.seeds.apply(Purpose.AFTER_STEP, self.number)
