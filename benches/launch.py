@@ -1,6 +1,6 @@
 """Times the launcher beside Open MPI 5's mpirun and torchrun, and prints Markdown.
 
-python3 benches/launch.py [start] [failure] [unlaunched] [scale]
+python3 benches/launch.py [start] [mpi] [status] [failure] [unlaunched] [scale]
 """
 
 import os
@@ -10,6 +10,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 
@@ -101,6 +102,38 @@ def start() -> None:
         targets[f"start is {factor}× as fast as {peer}"] = is_met
 
 
+def mpi() -> None:
+    peers, count = harness.peers(), str(INSTANCES)
+    theirs = {"ompi5": launchers()["mpirun"], "mpich": [f"{peers}/mpich/bin/mpiexec", "-n", count]}
+    for name, launcher in theirs.items():
+        with tempfile.TemporaryDirectory() as folder:
+            hello, prefix = f"{folder}/hello", peers / name
+            flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"]
+            source = harness.BENCHES / "peers/mpi_hello.c"
+            subprocess.run(["gcc", source, "-o", hello, *flags], check=True)
+            lines = {"poprun-rs": launchers()["poprun-rs"], "its own launcher": launcher}
+            commands = {it: [*line, hello] for it, line in lines.items()}
+            times = compare(f"hello on {INSTANCES} ranks, {name}", commands, time_to_finish, 9)
+        if name == "ompi5":
+            is_met = times["its own launcher"] >= 1.5 * times["poprun-rs"]
+            targets["an MPI hello is 1.5× as fast as under mpirun"] = is_met
+
+
+def status() -> None:
+    binary, count = str(harness.binary()), 64
+    script = "import time; print('up'); time.sleep(600)"
+    with start_job([binary, "-n", str(count), sys.executable, "-c", script]) as job:
+        assert job.stdout is not None
+        for _ in range(count):
+            job.stdout.readline()
+        times = [time_to_finish([binary, "status", "--stacks", str(job.pid)]) for _ in range(5)]
+        shown = harness.result([binary, "status", "--stacks", "--json", job.pid])["instances"]
+        job.terminate()
+    row = [str(sum(bool(it["stacks"]) for it in shown)), f"{max(times):.2f}"]
+    harness.print_table(["`status --stacks`: instances with a stack", "slowest of 5, s"], [row])
+    targets["status --stacks answers within 2 s"] = max(times) <= 2 and row[0] == str(count)
+
+
 def failure() -> None:
     title = f"`kill -9` one of {INSTANCES}, to the launcher's exit"
     times = compare(title, launchers(), time_from_kill_to_exit, KILL_ROUNDS)
@@ -162,7 +195,8 @@ def scale() -> None:
 
 
 if __name__ == "__main__":
-    harness.chosen_parts({part.__name__: part for part in [start, failure, unlaunched, scale]})
+    parts = [start, mpi, status, failure, unlaunched, scale]
+    harness.chosen_parts({part.__name__: part for part in parts})
     for target, is_met in targets.items():
         print(f"- {'met' if is_met else 'MISSED'}: {target}")
     sys.exit(0 if all(targets.values()) else 1)
