@@ -21,7 +21,8 @@ from typing import NamedTuple
 from harness import BENCHES, Command, chosen_parts, environment, medians, print_table, take_turns
 from recovery import wait_for
 
-PROCESSES, KILLS, KILL_SECONDS, QUIET_SECONDS, ROUNDS = 4, 4, 15, 15, 3
+PROCESSES, KILLS, KILL_SECONDS, QUIET_SECONDS = 4, 4, 15, 10
+ROUNDS, KILL_ROUNDS = 3, 2
 # About one a second, so that torchrun has little to do again.
 STEPS_PER_CHECKPOINT = 50
 LAUNCHER = Path(sys.executable).with_name("poprun-rs")
@@ -187,7 +188,7 @@ def kills() -> None:
             f"{statistics.median(run.speed for run in runs):,.0f}",
             f"{statistics.median(run.speed / run.quiet_speed for run in runs):.0%}",
         ]
-        for name, runs in take_turns(contenders, ROUNDS).items()
+        for name, runs in take_turns(contenders, KILL_ROUNDS).items()
     ]
     header = ["pause at a kill, s", "longest later pause, s", "quiet", "with kills", "kept"]
     print_table(["", *header], rows)

@@ -90,9 +90,9 @@ impl Gateway {
             "PMIX_SERVER_URI41",
         ];
         variables.extend(names.map(|name| (name, address.clone())));
-        // Open MPI 4 would otherwise run alone unless it knew the launcher, and MPICH would
-        // refuse to choose between the two protocols.
-        let mut defaults = vec![("OMPI_MCA_schizo", "^orte"), ("MPIR_CVAR_PMI_VERSION", "1")];
+        // Open MPI 4 would otherwise run alone, since it knows neither this launcher nor, in a batch
+        // script, a step of Slurm's. MPICH would refuse to choose between the two protocols.
+        let mut defaults = vec![("OMPI_MCA_schizo", "ompi"), ("MPIR_CVAR_PMI_VERSION", "1")];
         if start.job.layout.per_host[start.host] > cpus::available() {
             defaults.push(("OMPI_MCA_mpi_oversubscribe", "1"));
         }
@@ -110,6 +110,8 @@ impl Gateway {
             .envs(self.variables.iter().cloned())
             .envs(self.defaults.iter().copied());
         command.env("PMIX_RANK", instance.to_string());
+        // With this, Open MPI 4 prefers PMIx to a scheduler's own protocol.
+        command.env("PMIX_ID", format!("{}.{instance}", self.shared.namespace));
     }
 
     pub fn has_server(&self) -> bool {

@@ -14,7 +14,7 @@ use crate::mpi::{Group, Protocols, Reply};
 use crate::protocol::Start;
 
 /// Another launcher, around this one, may have set these for its own ranks.
-const NOT_INHERITED: [&str; 8] = [
+const NOT_INHERITED: [&str; 10] = [
     "PMI_",
     "MPI_LOCAL",
     "OMPI_COMM_WORLD_",
@@ -22,6 +22,8 @@ const NOT_INHERITED: [&str; 8] = [
     "OMPI_MCA_orte_",
     "PMIX_DSTORE_",
     "PMIX_ID",
+    "PMIX_NAMESPACE",
+    "PMIX_RANK",
     "PMIX_SERVER_",
 ];
 

@@ -71,7 +71,7 @@ class Batches:
         last_step: int,
         workers: int,
     ) -> None:
-        self._source, self.order, self._accumulation = source, order, accumulation
+        self._source, self.order, self.accumulation = source, order, accumulation
         self._last_step, self._workers = last_step, workers
         self._replicas = range(0)
         self._requested: deque[Key] = deque()
@@ -87,7 +87,7 @@ class Batches:
         self._loaded = None
 
     def _requests_of(self, step: int, replica: int) -> Iterator[tuple[Key, list[int]]]:
-        for micro_batch in range(self._accumulation):
+        for micro_batch in range(self.accumulation):
             if samples := self.order.batch(step - 1, replica, micro_batch):
                 yield Key(step, replica, micro_batch), samples
 

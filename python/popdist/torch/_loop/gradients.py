@@ -12,6 +12,8 @@ from popdist.torch._tensors import buffer
 
 # Each gradient starts on a cache line, as it does in memory of its own.
 ALIGNMENT = 16
+# From this many elements on, a sum of its own costs a gradient less than a copy.
+LARGE = 1 << 16
 
 
 @record
@@ -34,23 +36,33 @@ class Usage:
 
 
 class Gradients:
-    """Rows are f32 in host memory, or f64 if any parameter is."""
+    """Rows are f32 in host memory, or f64 if any parameter is.
+
+    They are summed in blocks: one for all small parameters, and one for each large one.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = parameters
-        self._offsets = []
-        length = 0
+        self._lengths = [0]
+        self._places: list[tuple[int, int]] = []
+        """Each parameter's block, and its offset there."""
         for parameter in parameters:
-            self._offsets.append(length)
             elements = parameter.numel() * (2 if parameter.is_complex() else 1)
-            length += -(-elements // ALIGNMENT) * ALIGNMENT
+            if elements >= LARGE:
+                self._places.append((len(self._lengths), 0))
+                self._lengths.append(elements)
+            else:
+                self._places.append((0, self._lengths[0]))
+                self._lengths[0] += -(-elements // ALIGNMENT) * ALIGNMENT
         is_wide = any(parameter.dtype == torch.float64 for parameter in parameters)
-        dtype = torch.float64 if is_wide else torch.float32
+        self._dtype = torch.float64 if is_wide else torch.float32
         self._replicas = range(0)
-        self._rows = torch.empty((0, length), dtype=dtype, device="cpu")
+        self._rows = self._new_blocks(0)
         self._row_views: list[list[Tensor]] = []
-        self._mean = self._rows.new_empty(length)
-        self._mean_views = self._views(self._mean)
+        self._borrowed: dict[int, Tensor] = {}
+        """The blocks whose only row is still where `backward` left it."""
+        self._mean = self._new_blocks(1)
+        self._mean_views = self._views(self._mean, 0)
 
     def is_for(self, parameters: Sequence[Tensor]) -> bool:
         return [*map(id, parameters)] == [*map(id, self.parameters)]
@@ -63,15 +75,20 @@ class Gradients:
         """Makes a row for each of `replicas`, and keeps the rows that are `finished`."""
         if replicas == self._replicas:
             return
-        rows = self._rows.new_empty((len(replicas), self._rows.shape[1]))
-        for replica in finished:
-            rows[replica - replicas.start] = self._rows[replica - self._replicas.start]
+        rows = self._new_blocks(len(replicas))
+        for block, new in enumerate(rows):
+            old = self._borrowed.pop(block, self._rows[block])
+            for replica in finished:
+                new[replica - replicas.start] = old[replica - self._replicas.start]
         self._rows, self._replicas = rows, replicas
-        self._row_views = [self._views(row) for row in rows]
+        self._row_views = [self._views(rows, row) for row in range(len(replicas))]
 
     @torch.no_grad()
-    def collect(self, replica: int, weight: float, usage: Usage) -> None:
-        """Moves the parameters' gradients, times `weight`, to the replica's row."""
+    def collect(self, replica: int, weight: float, usage: Usage, *, is_alone: bool) -> None:
+        """Moves the parameters' gradients, times `weight`, to the replica's row.
+
+        If this batch `is_alone` in the instance's step, nothing can change them before their sum.
+        """
         views = self._row_views[replica - self._replicas.start]
         for place, (parameter, view) in enumerate(zip(self.parameters, views, strict=True)):
             gradient, parameter.grad = parameter.grad, None
@@ -85,7 +102,10 @@ class Gradients:
                 (view.zero_() if is_first else view).add_(gradient.to(view.dtype), alpha=weight)
                 continue
             usage.dense |= 1 << place
-            if not is_first:
+            block, _ = self._places[place]
+            if block and is_alone and weight == 1 and _is_laid_out_as(gradient, view):
+                self._borrowed[block] = gradient.as_strided((1, view.numel()), (view.numel(), 1))
+            elif not is_first:
                 view.add_(gradient.to("cpu", view.dtype), alpha=weight)
             elif weight == 1:
                 view.copy_(gradient)
@@ -100,12 +120,15 @@ class Gradients:
 
     def average(self, member: Member, weight: float, replicas: int) -> None:
         """`weight` is that of all `replicas`. The usual one costs no pass of its own."""
-        member.sum_replicas(buffer(self._rows), buffer(self._mean), weight == replicas)
-        if weight != replicas:
-            self._mean.div_(weight)
+        for block, (rows, mean) in enumerate(zip(self._rows, self._mean, strict=True)):
+            own = self._borrowed.get(block, rows)
+            member.sum_replicas(buffer(own), buffer(mean), as_mean=weight == replicas)
+            if weight != replicas:
+                mean.div_(weight)
 
     def hand_out(self, usage: Usage) -> None:
         """Sets `.grad` to the last average."""
+        self._borrowed.clear()
         for place, parameter in enumerate(self.parameters):
             if not usage.has(place):
                 continue
@@ -114,16 +137,24 @@ class Gradients:
                 mean = _sparse(mean, usage.sparse[place])
             parameter.grad = mean.to(parameter.device, parameter.dtype)
 
-    def _views(self, row: Tensor) -> list[Tensor]:
+    def _new_blocks(self, rows: int) -> list[Tensor]:
+        return [torch.empty((rows, it), dtype=self._dtype, device="cpu") for it in self._lengths]
+
+    def _views(self, blocks: Sequence[Tensor], row: int) -> list[Tensor]:
         """Fused optimizers need each gradient laid out in memory as its parameter is."""
         views = []
-        for parameter, offset in zip(self.parameters, self._offsets, strict=True):
-            flat = row[offset:]
+        for parameter, (block, offset) in zip(self.parameters, self._places, strict=True):
+            flat = blocks[block][row, offset:]
             if parameter.is_complex():
                 flat = torch.view_as_complex(flat.view(-1, 2))
             strides = torch.empty_like(parameter, device="meta").stride()
             views.append(flat.as_strided(parameter.shape, strides))
         return views
+
+
+def _is_laid_out_as(gradient: Tensor, view: Tensor) -> bool:
+    is_real = gradient.is_cpu and gradient.dtype == view.dtype and not view.is_complex()
+    return is_real and gradient.stride() == view.stride()
 
 
 def _sparse(dense: Tensor, indices: set[tuple[int, ...]]) -> Tensor:

@@ -160,13 +160,14 @@ class Step:
     def _batches_of(self, replica: int, share: Share) -> Iterator[Any]:
         machinery = self._machinery
         batches = machinery.batches.of(self.number, replica, machinery.team.replicas)
+        is_alone = len(machinery.team.replicas) == machinery.batches.accumulation == 1
         for key, samples, batch in batches:
             machinery.seeds.apply(Purpose.FORWARD, *key)
             self._count, self._recorded = samples, {}
             yield batch
             # A whole batch weighs exactly 1, which changes no bit of its gradient.
             weight, self._count = self._count / machinery.batch_size, None
-            machinery.gradients.collect(replica, weight, share.usage)
+            machinery.gradients.collect(replica, weight, share.usage, is_alone=is_alone)
             share.weight += weight
             if weight > 0:
                 share.add_values({k: (it * weight, weight) for k, it in self._recorded.items()})
