@@ -20,7 +20,8 @@ done
 bench fine_tune "$scratch"
 "$python" -m venv --system-site-packages "$scratch/wheel"
 python=$scratch/wheel/bin/python
-"$python" -m pip install -q . pandas pyarrow scikit-learn torchft
+# torchft 0.2 cannot import the latest OpenTelemetry.
+"$python" -m pip install -q . pandas pyarrow scikit-learn torchft 'opentelemetry-sdk==1.39.*'
 bench python_loop
 bench healing
 bench tables

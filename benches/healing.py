@@ -18,11 +18,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import BENCHES, Command, chosen_parts, environment, medians, print_table, take_turns
+from harness import BENCHES, Command, chosen_parts, environment, medians, print_table
 from recovery import wait_for
 
-PROCESSES, KILLS, KILL_SECONDS, QUIET_SECONDS = 4, 4, 15, 10
-ROUNDS, KILL_ROUNDS = 3, 2
+PROCESSES, KILLS, KILL_SECONDS, QUIET_SECONDS, ROUNDS = 4, 5, 15, 10, 3
 # About one a second, so that torchrun has little to do again.
 STEPS_PER_CHECKPOINT = 50
 LAUNCHER = Path(sys.executable).with_name("poprun-rs")
@@ -178,18 +177,15 @@ def kills() -> None:
     def spread(seconds: list[float]) -> str:
         return f"{statistics.median(seconds):.3f} ({max(seconds):.3f})"
 
-    contenders = {name: partial(endure, name) for name in ("Job", "torchrun", "torchft")}
-    rows = [
-        [
-            name,
-            spread([pause for run in runs for pause in run.pauses]),
-            spread([pause for run in runs for pause in run.later_pauses]),
-            f"{statistics.median(run.quiet_speed for run in runs):,.0f}",
-            f"{statistics.median(run.speed for run in runs):,.0f}",
-            f"{statistics.median(run.speed / run.quiet_speed for run in runs):.0%}",
-        ]
-        for name, runs in take_turns(contenders, KILL_ROUNDS).items()
-    ]
+    rows = []
+    for name in ("Job", "torchrun", "torchft"):
+        run = endure(name)
+        speeds = (
+            f"{run.quiet_speed:,.0f}",
+            f"{run.speed:,.0f}",
+            f"{run.speed / run.quiet_speed:.0%}",
+        )
+        rows.append([name, spread(run.pauses), spread(run.later_pauses), *speeds])
     header = ["pause at a kill, s", "longest later pause, s", "quiet", "with kills", "kept"]
     print_table(["", *header], rows)
 

@@ -44,7 +44,9 @@ def outcome(launcher, line, folder):
 
 @pytest.mark.parametrize("line", LINES)
 def test_a_line(line, tmp_path):
-    *theirs, their_files = outcome([sys.executable, "-m", "torch.distributed.run"], line, tmp_path / "a")
+    *theirs, their_files = outcome(
+        [sys.executable, "-m", "torch.distributed.run"], line, tmp_path / "a"
+    )
     *ours, our_files = outcome([SCRIPTS / "poprun-rs"], line, tmp_path / "b")
     assert theirs[1] and ours == theirs
     # Our --log-dir also has the streams that were not redirected.
