@@ -196,9 +196,17 @@ fn an_instance_can_run_an_mpi_launcher_of_its_own() {
 #[ignore = "needs root and MPI"]
 fn a_batch_scripts_variables_make_no_jobs_of_one() {
     let network = Network::new();
-    let batch = [("SLURM_NODELIST", "front"), ("SLURM_JOBID", "7"), ("SLURM_JOB_ID", "7")];
+    let batch = [
+        ("SLURM_NODELIST", "front"),
+        ("SLURM_JOBID", "7"),
+        ("SLURM_JOB_ID", "7"),
+    ];
     for library in libraries(network.folder()) {
-        let job = network.poprun("-np 2").arg(library.program).envs(batch).run();
+        let job = network
+            .poprun("-np 2")
+            .arg(library.program)
+            .envs(batch)
+            .run();
         assert_eq!(lines(job)[1], "[1] rank 1 of 2, 2 on its host, sum 1");
     }
 }
