@@ -1,6 +1,7 @@
 """What the benchmarks share: the binary, the peers, running a job, and printing a table."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -89,7 +90,7 @@ def hardware() -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(row)} |", flush=True)
     print()
 

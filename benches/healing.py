@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,11 +57,11 @@ def new_steps(folder: Path) -> list[Line]:
 
 
 def at_work(folder: Path, count: int) -> list[int] | None:
-    """The processes that finished a step in the last second, oldest first, if there are `count`."""
+    """The processes that finished a step in the last second, oldest first, if `count` or more."""
     paths = [it for it in folder.glob("steps-*") if it.stat().st_size > 0]
     recent = [it for it in paths if time.time() - it.stat().st_mtime < 1]
     pids = sorted(int(it.name.removeprefix("steps-")) for it in recent)
-    return pids if len(pids) == count else None
+    return pids if len(pids) >= count else None
 
 
 def script(loop: str, folder: Path, options: str = "") -> Command:
@@ -76,22 +77,18 @@ def start(command: Command, **variables: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(words, stdout=quiet, stderr=quiet, env=VARIABLES | variables)
 
 
-# Each contender runs until its block ends, and gives the function that kills one of its processes.
-Kill = Callable[[int], None]
-
-
 @contextmanager
-def supervised(command: Command) -> Iterator[Kill]:
+def supervised(command: Command) -> Iterator[None]:
     with start(command) as launcher:
         try:
-            yield lambda pid: os.kill(pid, signal.SIGKILL)
+            yield
         finally:
             launcher.terminate()
 
 
 @contextmanager
-def torchft(folder: Path) -> Iterator[Kill]:
-    """It has no launcher, so a killed process is started again from here, at once."""
+def torchft(folder: Path) -> Iterator[None]:
+    """It has no launcher, so a process that ends is started again from here, at once."""
     from torchft.coordination import LighthouseServer
 
     # Its default waits are of many seconds. These suit one host.
@@ -102,16 +99,18 @@ def torchft(folder: Path) -> Iterator[Kill]:
         command = [sys.executable, *script("torchft", folder)]
         return start(command, RANK=str(rank), TORCHFT_LIGHTHOUSE=address)
 
-    def kill(pid: int) -> None:
-        rank = [it.pid for it in groups].index(pid)
-        groups[rank].kill()
-        groups[rank].wait()
-        groups[rank] = group(rank)
+    def keep_alive() -> None:
+        while not is_over.wait(0.02):
+            groups[:] = [it if it.poll() is None else group(k) for k, it in enumerate(groups)]
 
-    groups = [group(rank) for rank in range(PROCESSES)]
+    groups, is_over = [group(rank) for rank in range(PROCESSES)], threading.Event()
+    keeper = threading.Thread(target=keep_alive)
+    keeper.start()
     try:
-        yield kill
+        yield
     finally:
+        is_over.set()
+        keeper.join()
         for process in groups:
             process.kill()
             process.wait()
@@ -144,13 +143,13 @@ def endure(name: str) -> Outcome:
             quiet_spells.append(time.time())
             time.sleep(QUIET_SECONDS)
 
-        with contender as kill:
+        with contender:
             rest()
             for _ in range(KILLS):
-                # A contender that is not whole again by now gets longer, and that time counts.
-                victim = wait_for(lambda: at_work(folder, PROCESSES))[0]
+                # A contender that is not back at work by now gets longer, and that time counts.
+                victim = wait_for(lambda: at_work(folder, 1))[0]
                 kills.append(time.time())
-                kill(victim)
+                os.kill(victim, signal.SIGKILL)
                 time.sleep(KILL_SECONDS)
             kills_ended = time.time()
             rest()
@@ -177,17 +176,14 @@ def kills() -> None:
     def spread(seconds: list[float]) -> str:
         return f"{statistics.median(seconds):.3f} ({max(seconds):.3f})"
 
-    rows = []
-    for name in ("Job", "torchrun", "torchft"):
+    def row(name: str) -> list[str]:
         run = endure(name)
-        speeds = (
-            f"{run.quiet_speed:,.0f}",
-            f"{run.speed:,.0f}",
-            f"{run.speed / run.quiet_speed:.0%}",
-        )
-        rows.append([name, spread(run.pauses), spread(run.later_pauses), *speeds])
+        speeds = [f"{run.quiet_speed:,.0f}", f"{run.speed:,.0f}"]
+        kept = f"{run.speed / run.quiet_speed:.0%}"
+        return [name, spread(run.pauses), spread(run.later_pauses), *speeds, kept]
+
     header = ["pause at a kill, s", "longest later pause, s", "quiet", "with kills", "kept"]
-    print_table(["", *header], rows)
+    print_table(["", *header], map(row, ["Job", "torchrun", "torchft"]))
 
 
 def finish(command: Callable[[Path], Command]) -> list[list[Line]]:
