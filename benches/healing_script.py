@@ -18,6 +18,7 @@ import torch.distributed as dist
 from harness import FASHION_MNIST
 from peers.torch_ddp import MODELS, load_split
 from torch import Tensor, nn
+from torch._C._distributed_c10d import TCPStore
 
 Batch = tuple[Tensor, Tensor]
 Steps = Iterator[tuple[int, int]]
@@ -119,7 +120,7 @@ def torchft(it: Training) -> Steps:
     """Each process is a replica group of its own, which needs a store."""
     import torchft
 
-    store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
     timeout = timedelta(seconds=2)
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timeout=timeout),

@@ -52,7 +52,7 @@ def compare(title: str, launch: str, stored: tuple[int, int], side: int, count: 
         axes = {"x": {0: "batch"}}
         file = folder / "model.onnx"
         torch.onnx.export(model, example, file, input_names=["x"], dynamic_axes=axes, dynamo=False)
-        job = [harness.binary(), *launch.split(), "train", "--json", "--model", str(file)]
+        job = [str(harness.binary()), *launch.split(), "train", "--json", "--model", str(file)]
         job += ["--epochs", "1", "--batch-size", "16", *NORMALIZE, "--data"]
         files = [f"{folder}/files", "--resize", str(side * 8 // 7), "--crop", str(side)]
 
@@ -70,7 +70,7 @@ def compare(title: str, launch: str, stored: tuple[int, int], side: int, count: 
     kept = f"{statistics.median(ratios):.0%} ({min(ratios):.0%} to {max(ratios):.0%})"
     row = [title, f"{stored[0]}×{stored[1]}, {kilobytes:.0f} kB", f"{side}×{side}", *speeds, kept]
     harness.print_table(["layout", "files", "model", "arrays/s", "files/s", "kept"], [row])
-    return statistics.median(ratios)
+    return float(statistics.median(ratios))
 
 
 def hold(title: str, launch: str, stored: tuple[int, int], side: int, count: int) -> None:

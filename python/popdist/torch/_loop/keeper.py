@@ -41,7 +41,7 @@ def share_first_state(team: Team, parts: Parts, threads: int) -> int:
         return threads
     notes, names, threads = received.value
     parts.load(State(notes, dict(zip(names, received.tensors, strict=True))))
-    return threads
+    return int(threads)
 
 
 class Keeper:

@@ -102,7 +102,7 @@ class Encoder:
             return self._seen[place]
         # Kernels round by the order in memory, so a channels-last tensor must come back as one.
         axes = [*range(tensor.dim())]
-        axes.sort(key=lambda axis: -tensor.stride(axis))
+        axes.sort(key=lambda axis: -tensor.stride()[axis])
         while path in self._tensors:
             path += "'"
         self._tensors[path] = on_host(tensor.detach().permute(axes), path)
