@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -16,6 +15,8 @@ use crate::sys::terminal;
 
 /// After a line, an instance has this long to ask for the next before another gets its turn.
 const TURN_LINGERS: Duration = Duration::from_millis(600);
+/// An agent looks for prompts four times a second.
+const NOTICE_TAKES: Duration = Duration::from_millis(400);
 /// A job in the background cannot read its terminal.
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
@@ -81,12 +82,12 @@ impl Keyboard {
 
 async fn serve(mut news: mpsc::UnboundedReceiver<(u32, Option<Reader>)>, notes: Notes) {
     let opened = terminal::reopen(io::stdin().as_fd());
-    let mut terminal = match opened.and_then(Receiver::from_file_unchecked) {
+    let terminal = match opened.and_then(Receiver::from_file_unchecked) {
         Ok(terminal) => terminal,
         Err(error) => return notes.add(format!("poprun-rs: cannot read the terminal: {error}")),
     };
     let (mut readers, mut line) = (Vec::<Reader>::new(), [0; 4096]);
-    let (mut holder, mut lingers_until) = (0, None);
+    let (mut holder, mut lingers_until, mut has_waited) = (0, None, false);
     loop {
         let has_turn = |it: &(usize, &Reader)| lingers_until.is_none() || it.1.instance == holder;
         let rank = |it: &(usize, &Reader)| (it.1.kind, it.1.instance != holder);
@@ -110,7 +111,15 @@ async fn serve(mut news: mpsc::UnboundedReceiver<(u32, Option<Reader>)>, notes: 
                 readers.extend(reader);
             }
             () = until(lingers_until) => lingers_until = None,
-            read = terminal.read(&mut line), if place.is_some() => {
+            _ = terminal.readable(), if place.is_some() => {
+                // The line may be for a prompt that an agent has yet to notice.
+                if place.is_some_and(|it| readers[it].kind == Kind::Program) && !has_waited {
+                    sleep(NOTICE_TAKES).await;
+                    has_waited = true;
+                    continue;
+                }
+                has_waited = false;
+                let read = terminal.try_read(&mut line);
                 if let (Ok(length), Some(place)) = (&read, place) {
                     let bytes = line[..*length].to_vec();
                     readers[place].agent.send(ToAgent::Typed { instance: holder, bytes });
@@ -119,7 +128,7 @@ async fn serve(mut news: mpsc::UnboundedReceiver<(u32, Option<Reader>)>, notes: 
                         lingers_until = Some(Instant::now() + TURN_LINGERS);
                     }
                 }
-                if !matches!(read, Ok(1..)) {
+                if read.map_or_else(|error| error.kind() != io::ErrorKind::WouldBlock, |it| it == 0) {
                     sleep(RETRY_AFTER).await;
                 }
             }

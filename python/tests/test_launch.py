@@ -38,7 +38,7 @@ def test_the_first_failure_is_raised_with_its_traceback():
     with pytest.raises(Mine, match="the cause") as raised:
         popdist.launch(work, num_instances=3)
     assert "in instance 2" in str(raised.value.__cause__)
-    assert 'raise Mine("the cause")' in str(raised.value.__cause__)
+    assert ", in work\n" in str(raised.value.__cause__)
 
 
 def test_a_crash_and_bad_arguments_are_named():

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pexpect
 import pytest
-from support import DEADLINE, launcher
+from support import launcher
 
 ELSEWHERE = ["--host", "a,b", "--rsh", """sh -c 'exec sh -c "$2"' rsh"""]
 
@@ -16,7 +16,7 @@ ELSEWHERE = ["--host", "a,b", "--rsh", """sh -c 'exec sh -c "$2"' rsh"""]
 def on_terminal(script, *options):
     words = [str(it) for it in [*launcher(2), *options, sys.executable, "-c", script]]
     size = (30, 100)
-    with pexpect.spawn(words[0], words[1:], cwd="/", timeout=DEADLINE, dimensions=size) as job:
+    with pexpect.spawn(words[0], words[1:], cwd="/", timeout=60, dimensions=size) as job:
         yield job
         job.expect(pexpect.EOF)
     assert job.exitstatus == 0, job.before

@@ -14,7 +14,7 @@ LINES = [
     "PET_NPROC_PER_NODE=3 PET_ROLE=a PET_MAX_RESTARTS=4 PET_MODULE=1 --role b as_under_torchrun",
     "--nproc-per-node 2 --tee 3 --role w --log-dir logs --duplicate-stderr-filters 1 SCRIPT",
     "--nproc-per-node 3 -r 0:1,1:2 -t 2:1 --log_dir logs --run-path SCRIPT",
-    "CUDA_VISIBLE_DEVICES=4,7 --nproc 2 --virtual-local-rank --local-ranks-filter 1 SCRIPT",
+    "CUDA_VISIBLE_DEVICES=4,7 --nproc_per 2 --virtual-local-rank --local-ranks-filter 1 SCRIPT",
     "--max-restarts 1 --rdzv-id job7 --master-port PORT --no-python PYTHON SCRIPT flaky named",
     "--log-dir logs SCRIPT record",
 ]

@@ -10,11 +10,11 @@ import pytest
 from support import ROOT, SCRIPTS, run
 
 
-def test_one_typed_abi3_wheel_that_needs_only_numpy():
+def test_one_typed_abi3_wheel_that_needs_no_pytorch():
     wheel = os.environ["POPDIST_WHEEL"]
     assert "-cp310-abi3-" in wheel
     assert {"popdist/py.typed", "popdist/_core.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
-    assert metadata.requires("poprun-rs") == ["numpy>=1.24"]
+    assert metadata.requires("poprun-rs") == ["cloudpickle>=2", "numpy>=1.24"]
     run(sys.executable, "-c", "import popdist, sys; assert 'torch' not in sys.modules")
 
 

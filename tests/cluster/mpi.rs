@@ -170,6 +170,17 @@ fn open_mpis_shared_memory_goes_with_a_launcher_that_is_killed() {
         let job = job.arg(&library.program).arg("stay").start();
         job.wait_for_output("staying", 2);
         assert_ne!(files(), 0);
+        let libraries_of = |pid| {
+            let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+            let line = maps.lines().find(|it| it.contains("/libpmix."))?;
+            line.split_once('/').map(|it| it.1.to_owned())
+        };
+        let loaded = Vec::from_iter(job.processes().into_iter().filter_map(libraries_of));
+        assert_eq!(
+            loaded,
+            [loaded[0].as_str(); 3],
+            "the server has the ranks' own libpmix"
+        );
         job.signal(Signal::SIGKILL);
         job.finish();
         wait_for("the files to go", || (files() == 0).then_some(()));

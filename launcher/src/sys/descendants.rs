@@ -64,9 +64,10 @@ pub(crate) fn mapped_files(pid: Pid) -> Vec<(PathBuf, u64)> {
     let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
     let file_on = |line: &[u8]| {
         let (fields, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
-        let mut numbers = std::str::from_utf8(fields).ok()?.split([' ', '-']);
-        let mut number = |skipped| u64::from_str_radix(numbers.nth(skipped)?, 16).ok();
-        let (start, offset) = (number(0)?, number(2)?);
+        let mut fields = std::str::from_utf8(fields).ok()?.split(' ');
+        let (start, _) = fields.next()?.split_once('-')?;
+        let start = u64::from_str_radix(start, 16).ok()?;
+        let offset = u64::from_str_radix(fields.nth(1)?, 16).ok()?;
         (offset == 0).then(|| (OsStr::from_bytes(path).into(), start))
     };
     maps.split(|&byte| byte == b'\n')
