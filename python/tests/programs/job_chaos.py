@@ -4,6 +4,8 @@ Its arguments are a folder, the faults as JSON, and how many instances the job s
 Each process lists its steps in that folder.
 """
 
+# ruff: noqa: E402
+import gc
 import json
 import os
 import sys
@@ -11,12 +13,17 @@ import threading
 import time
 from pathlib import Path
 
+# Collecting takes a quarter of the time of importing PyTorch, which is most of a trial.
+gc.disable()
 import popdist.torch
 import torch
 from popdist.torch._loop.gradients import Gradients
 from popdist.torch._loop.keeper import Keeper
 from popdist.torch._loop.team import Team
 from torch import nn
+
+gc.freeze()
+gc.enable()
 
 STEPS = 40
 FOLDER, FAULTS = Path(sys.argv[1]), json.loads(sys.argv[2])
