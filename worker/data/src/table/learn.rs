@@ -106,7 +106,7 @@ pub fn learn(
     }
     let treatment = |((feature, moments), seen): ((&Feature, Moments), Vec<bool>)| {
         let names = feature.names.counted.iter().zip(seen);
-        let names = names.filter_map(|((name, _), seen)| seen.then(|| name.clone()));
+        let names = names.filter(|it| it.1).map(|((name, _), _)| name.clone());
         let mut names = Vec::from_iter(names);
         names.sort();
         match moments.scale(training.len()) {
