@@ -36,9 +36,7 @@ fn libraries(folder: &Path) -> [Library; 3] {
         ("ompi5", system.into(), "mpirun.openmpi".into(), as_root),
     ];
     libraries.map(|(headers, shared_object, mpirun, options)| {
-        let program = folder
-            .join(mpirun.file_name().unwrap())
-            .with_added_extension("sum");
+        let program = folder.join(format!("sum-{}", mpirun.file_name().unwrap().display()));
         command(
             "gcc",
             concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/sum.c -o"),

@@ -107,7 +107,7 @@ impl<'a> Start<'a> {
         };
         match turn % 3 {
             _ if process.activity == Activity::Importing => {
-                if turn % 8 == 0 {
+                if turn.is_multiple_of(8) {
                     let mut join = join(seat);
                     (join.settings.instances, join.settings.replicas) =
                         (self.job.instances, REPLICAS);
