@@ -28,6 +28,7 @@ gc.enable()
 STEPS = 40
 FOLDER, FAULTS = Path(sys.argv[1]), json.loads(sys.argv[2])
 SEAT = int(os.environ["LOCAL_RANK"])
+IS_REPLACEMENT = bool(os.environ["POPDIST_REPLACES"])
 SEATS = int(sys.argv[3])
 current_step = 0
 
@@ -35,7 +36,7 @@ current_step = 0
 def reach(moment):
     for number, fault in enumerate(FAULTS):
         mark = FOLDER / f"struck-{number}"
-        is_due = job.is_newcomer or current_step >= fault["step"]
+        is_due = IS_REPLACEMENT or current_step >= fault["step"]
         if (fault["moment"], fault["seat"]) == (moment, SEAT) and is_due and not mark.exists():
             mark.write_text(str(os.getpid()))
             if not fault["delay"]:
