@@ -164,10 +164,15 @@ def endure(name: str) -> Outcome:
     def longest(began: float, ended: float) -> float:
         return max((gap for at, gap in gaps if began <= at < ended), default=usual) - usual
 
+    def around(kill: float) -> float:
+        """A kill may come in the middle of an earlier stall."""
+        begun = max(at for at, _ in gaps if at <= kill)
+        return longest(min(begun, kill - 0.5), kill + 0.5)
+
     return Outcome(
         statistics.mean(speed(began, began + QUIET_SECONDS) for began in quiet_spells),
         speed(kills[0], kills_ended),
-        [longest(at - 0.5, at + 0.5) for at in kills],
+        [around(at) for at in kills],
         [longest(at + 0.5, at + KILL_SECONDS - 0.5) for at in kills],
     )
 
