@@ -11,7 +11,6 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from importlib import metadata
 from typing import IO, Any, TypeVar
 
 from popdist._errors import ConfigError, JobFailed, UsageError
@@ -41,9 +40,12 @@ def launch(
     """
     import cloudpickle
 
-    counts = {"instances": num_instances, "replicas": num_replicas}
-    options = {f"num-{name}": it for name, it in counts.items()}
-    options |= {"threads": threads, "max-restarts": max_restarts}
+    options = {
+        "num-instances": num_instances,
+        "num-replicas": num_replicas,
+        "threads": threads,
+        "max-restarts": max_restarts,
+    }
     words = [f"--{name}={it}" for name, it in options.items() if it is not None]
     with ExitStack() as stack:
         # Files with no name cannot be left behind.
@@ -74,6 +76,9 @@ def launch(
 
 def _launcher() -> str:
     """The binary that was installed with this package, even if it is not on the PATH."""
+    # It is slow to import, and every instance imports this module.
+    from importlib import metadata
+
     with suppress(metadata.PackageNotFoundError):
         for file in metadata.files("poprun-rs") or ():
             if file.name == "poprun-rs":
