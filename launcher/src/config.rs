@@ -100,6 +100,11 @@ impl Config {
             .map_or_else(|| self.hosts[host].is_local(), |rank| rank == host)
     }
 
+    /// The launcher of another node has a terminal of its own.
+    pub fn shares_terminal_with(&self, host: usize) -> bool {
+        self.node_rank.is_none_or(|rank| rank == host)
+    }
+
     pub fn subnet(&self) -> Option<Subnet> {
         self.options.host_subnet.filter(|_| self.hosts.len() > 1)
     }

@@ -30,14 +30,14 @@ pub(crate) fn become_instance(
     options: &Options,
     program: &Program,
 ) -> Result<Option<ExitCode>, BadOptions> {
-    let Program::External(words) = program.clone().with_interpreter(options) else {
+    let has_program = matches!(program, Program::External(words) if !words.is_empty());
+    if !has_program || outer_job().is_none() {
         return Ok(None);
-    };
-    let is_scheduled = !words.is_empty() && outer_job().is_some();
-    let Some(settings) = is_scheduled
-        .then(|| options.as_scheduled_instance())
-        .flatten()
-    else {
+    }
+    let (Some(settings), Program::External(words)) = (
+        options.as_scheduled_instance(),
+        program.clone().with_interpreter(options),
+    ) else {
         return Ok(None);
     };
     for (name, value) in settings {

@@ -335,8 +335,7 @@ impl<'a> Attempt<'a> {
             ..
         } = &mut *self.job;
         let agent = agents.agent(host).expect("it was just heard");
-        // The launcher of another node has a keyboard of its own.
-        if config.node_rank.is_none() || config.is_own_host(host) {
+        if config.shares_terminal_with(host) {
             keyboard.hear(&message, agent.outbox(), console);
         }
         match message {

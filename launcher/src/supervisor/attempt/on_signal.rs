@@ -20,8 +20,7 @@ impl Attempt<'_> {
             libc::SIGTSTP => self.suspend().await,
             libc::SIGWINCH => {
                 let Supervisor { config, agents, .. } = &*self.job;
-                let is_ours =
-                    |&host: &usize| config.node_rank.is_none() || config.is_own_host(host);
+                let is_ours = |&host: &usize| config.shares_terminal_with(host);
                 for host in agents.busy_hosts().filter(is_ours) {
                     agents.tell(host, ToAgent::Resize(config.terminals()));
                 }
