@@ -20,3 +20,13 @@ unset PYTHONDONTWRITEBYTECODE
 needs() {
     [ -n "${POPRUN_CI_PREPARED:-}" ] || .ci/prepare "$@"
 }
+
+# Installs the wheel in a new environment that lasts as long as the script, and puts that on PATH.
+# PyTorch, pytest and auditwheel come from the peers' environment.
+use_wheel() {
+    environment=$(mktemp -d)
+    trap 'rm -rf "$environment"' EXIT
+    "$peers_bin/python" -m venv --system-site-packages --without-pip "$environment"
+    export PATH=$environment/bin:$PATH:$peers_bin
+    python -m pip install -q --no-deps --force-reinstall "$wheels"/*.whl
+}

@@ -95,16 +95,20 @@ fn main() -> anyhow::Result<ExitCode> {
     let steps = std::env::args()
         .nth(1)
         .map_or(Ok(5_000_000), |text| text.parse())?;
-    let communicator = popdist::init()?;
+    let communicator = popdist::init()?.prepare_to_heal()?;
     let mut training = Loop {
         weight: 0.0,
         finished: (!communicator.is_newcomer()).then_some(0),
         last_sum: Sum::default(),
         communicator,
     };
-    if let Err(error) = training.run(steps) {
-        training.communicator.report_error(&error.to_string());
-        return Ok(ExitCode::FAILURE);
+    match training.run(steps) {
+        Ok(()) => {}
+        Err(Error::Left) => return Ok(ExitCode::SUCCESS),
+        Err(error) => {
+            training.communicator.report_error(&error.to_string());
+            return Ok(ExitCode::FAILURE);
+        }
     }
     if training.communicator.index() == 0 {
         println!("weight {}", training.weight);

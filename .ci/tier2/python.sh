@@ -3,11 +3,5 @@
 source "$(dirname "$0")/../common.sh"
 needs python wheel
 
-# PyTorch, pytest and auditwheel come from the peers' environment.
-environment=$(mktemp -d)
-trap 'rm -rf "$environment"' EXIT
-"$peers_bin/python" -m venv --system-site-packages --without-pip "$environment"
-export PATH=$environment/bin:$PATH:$peers_bin
-python -m pip install -q --no-deps --force-reinstall "$wheels"/*.whl
-
+use_wheel
 POPDIST_WHEEL=$(echo "$wheels"/*.whl) KERAS_PYTHON=$keras_bin/python python -m pytest -q "$@"

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Accuracy on Fashion-MNIST, a full disk, more chaos (a cut link among it), and a run folder as
+# Accuracy on Fashion-MNIST, a full disk, more chaos, hosts that come and go, and a run folder as
 # TensorBoard and Chromium read it. Needs root.
 source "$(dirname "$0")/../common.sh"
-needs apt python
+needs apt python wheel
 
-POPRUN_CHAOS_SEEDS=6..10 cargo test --locked --test train -- --ignored
+use_wheel
+POPRUN_CHAOS_SEEDS=6..11 cargo test --locked --test train -- --ignored
 POPRUN_BINARY=$built/poprun-rs "$peers_bin/python" -m pytest -q tests/train/test_readers.py

@@ -12,7 +12,7 @@ use crate::error::BadOptions;
 use crate::hosts::{self, Host};
 use crate::layout::{self, Capacity, Layout, counted};
 use crate::options::mpi::MpiArgs;
-use crate::options::{MAX_INSTANCES, Options};
+use crate::options::{Elastic, MAX_INSTANCES, Options};
 use crate::output::{Console, Piece, Tags};
 use crate::program::Program;
 use crate::protocol::{Export, Outbox, Stream, ToAgent};
@@ -26,8 +26,12 @@ pub(crate) struct Config {
     pub hosts: Vec<Host>,
     /// With `--nnodes`, this supposes that every node runs as many instances as this one.
     pub layout: Layout,
-    /// Which of several launchers this one is, with `--nnodes`.
+    /// Which of several launchers this one is, with `--nnodes`. Where nodes come and go, all but the
+    /// one that supervises call themselves 1.
     pub node_rank: Option<usize>,
+    /// The instances that this node brings.
+    pub own_instances: u32,
+    pub elastic: Option<Elastic>,
     /// The words of `--rsh`, at least one.
     pub rsh: Vec<String>,
     pub binding: Binding,
@@ -51,11 +55,16 @@ impl Config {
             .ok_or_else(|| format!("--rsh {rsh:?} is not a command"))?;
         let node_rank = node_rank(&options)?;
         let hosts = hosts(&options, node_rank)?;
-        let layout = layout_of(&options, instances_per_host(&options, &hosts, &program)?);
+        let elastic = Elastic::of(&options)?;
+        let per_host = instances_per_host(&options, &hosts, &program)?;
+        let (own_instances, total) = (per_host[node_rank.unwrap_or(0)], per_host.iter().sum());
+        let layout = layout_of(&options, per_host);
         let instances = match node_rank.filter(|_| !options.dry_run) {
+            // Instances beyond the replicas are spares.
+            _ if elastic.is_some() => 1..=MAX_INSTANCES,
             // Each other node brings its own count, which node 0 checks when it has heard them.
-            Some(rank) => layout.per_host[rank] + options.torchrun.nnodes - 1..=MAX_INSTANCES,
-            None => layout.instances()..=layout.instances(),
+            Some(_) => own_instances + options.torchrun.nnodes.most - 1..=MAX_INSTANCES,
+            None => total..=total,
         };
         check_instances(&options, &instances)?;
         check_hosts(&options, &layout)?;
@@ -75,6 +84,8 @@ impl Config {
         .transpose()
         .map_err(|error| error.to_string())?
         .map(|name| std::env::temp_dir().join(format!("poprun-rs-logs-{name}")));
+        let mut without_effect = without_effect(&options, &hosts, &program, mpi.without_effect);
+        without_effect.extend(elastic.iter().flat_map(|it| it.without_effect.clone()));
         Ok(Self {
             is_torchrun_line: program.is_torchruns(&options),
             program: program.with_interpreter(&options),
@@ -84,7 +95,9 @@ impl Config {
                 .or(options.poprun.binding())
                 .unwrap_or(Binding::Numa),
             log_dir: options.log_dir.clone().or(mpi.log_dir).or(own_log_dir),
-            without_effect: without_effect(&options, &hosts, mpi.without_effect),
+            without_effect,
+            own_instances,
+            elastic,
             options,
             hosts,
             layout,
@@ -112,6 +125,10 @@ impl Config {
     /// `MASTER_ADDR` and `MASTER_PORT`, where they are not the launcher's to pick.
     pub fn chosen_master(&self) -> (Option<&str>, Option<u16>) {
         let torchrun = &self.options.torchrun;
+        // The endpoint's port stays in use, for the nodes that come later.
+        if self.elastic.is_some() {
+            return (None, None);
+        }
         (
             torchrun.master_host(),
             self.node_rank
@@ -210,8 +227,8 @@ impl Config {
 }
 
 fn node_rank(options: &Options) -> Result<Option<usize>, BadOptions> {
-    let nodes = options.torchrun.nnodes;
-    match options.torchrun.node_rank {
+    let (nodes, is_elastic) = (options.torchrun.nnodes.most, options.torchrun.is_elastic());
+    match options.torchrun.node_rank.filter(|_| !is_elastic) {
         Some(rank) if rank >= nodes => {
             Err(format!("--node-rank {rank} must be less than --nnodes {nodes}").into())
         }
@@ -224,9 +241,9 @@ fn node_rank(options: &Options) -> Result<Option<usize>, BadOptions> {
                 .into(),
         ),
         Some(rank) => Ok(Some(rank as usize)),
-        // A rendezvous endpoint is used without ranks, where every node would take itself for 0.
-        None if options.torchrun.has_endpoint() => Err(format!(
-            "--nnodes {nodes} needs --node-rank: 0 on the endpoint's host, then 1, 2, …"
+        // Every node would take itself for 0.
+        None if options.torchrun.has_endpoint() && !is_elastic => Err(format!(
+            "--nnodes {nodes} needs --node-rank: 0 on the endpoint's host, then 1, 2, … Or give --rdzv-backend c10d"
         )
         .into()),
         None => Ok(Some(0)),
@@ -236,7 +253,7 @@ fn node_rank(options: &Options) -> Result<Option<usize>, BadOptions> {
 fn hosts(options: &Options, node_rank: Option<usize>) -> Result<Vec<Host>, BadOptions> {
     if node_rank.is_some() {
         let node = |rank| Host::new(format!("node {rank}"));
-        return Ok((0..options.torchrun.nnodes).map(node).collect());
+        return Ok((0..options.torchrun.nnodes.most).map(node).collect());
     }
     match &options.hostfile {
         Some(path) => hosts::from_file(path),
@@ -250,7 +267,7 @@ fn instances_per_host(
     hosts: &[Host],
     program: &Program,
 ) -> Result<Vec<u32>, BadOptions> {
-    let (nodes, mpirun) = (options.torchrun.nnodes, &options.mpirun);
+    let (nodes, mpirun) = (options.torchrun.nnodes.most, &options.mpirun);
     let per_node = options
         .torchrun
         .nproc_per_node
@@ -288,10 +305,8 @@ fn instances_per_host(
 }
 
 pub(crate) fn layout_of(options: &Options, per_host: Vec<u32>) -> Layout {
-    Layout {
-        replicas: options.num_replicas.unwrap_or(per_host.iter().sum()),
-        per_host,
-    }
+    let replicas = options.num_replicas.unwrap_or(per_host.iter().sum());
+    Layout::new(per_host, replicas)
 }
 
 /// Refuses the options that fit none of the `possible` instance counts.
@@ -332,7 +347,8 @@ fn check_hosts(options: &Options, layout: &Layout) -> Result<(), BadOptions> {
         "--transport shm cannot reach another host: use auto or tcp".into()
     } else if spans_hosts && options.torchrun.standalone {
         "--standalone is for one host: leave it out, or name one host".into()
-    } else if options.torchrun.nnodes == 1 && lowest_shown.is_some_and(|&rank| rank >= fullest) {
+    } else if options.torchrun.nnodes.most == 1 && lowest_shown.is_some_and(|&rank| rank >= fullest)
+    {
         format!("--local-ranks-filter would hide all output: give a rank below {fullest}")
     } else {
         return Ok(());
@@ -402,13 +418,21 @@ fn export(word: &OsStr, only_instance: Option<u32>) -> Result<Option<Export>, Ba
     }))
 }
 
-fn without_effect(options: &Options, hosts: &[Host], from_mpi: Vec<String>) -> Vec<String> {
+fn without_effect(
+    options: &Options,
+    hosts: &[Host],
+    program: &Program,
+    from_mpi: Vec<String>,
+) -> Vec<String> {
     let mut names = Vec::from_iter(options.without_effect());
     if options.host_subnet.is_some() && hosts.len() == 1 {
         names.push("--host-subnet with a single host".into());
     }
     if options.min_instances.is_some() && options.max_restarts == 0 {
         names.push("--min-instances without --max-restarts".into());
+    }
+    if options.balance && program.is_built_in() && !program.is_known_to_heal() {
+        names.push("--balance, which serves train,".into());
     }
     for name in from_mpi {
         if !names.contains(&name) {

@@ -15,31 +15,60 @@ pub(crate) struct Layout {
     /// The instances on each host. A host that was left out keeps its place, with none.
     pub per_host: Vec<u32>,
     pub replicas: u32,
+    /// The hosts in use, in the order of their instances.
+    order: Vec<usize>,
 }
 
 impl Layout {
+    /// Instances beyond the replicas are left out.
+    pub fn new(mut per_host: Vec<u32>, replicas: u32) -> Self {
+        let mut room = replicas;
+        for count in &mut per_host {
+            *count = room.min(*count);
+            room -= *count;
+        }
+        Self {
+            order: (0..per_host.len()).filter(|&it| per_host[it] > 0).collect(),
+            per_host,
+            replicas,
+        }
+    }
+
+    /// Gives a host `count` places, if that changes the index of no instance, and returns the new
+    /// ones. There may then be more places than replicas.
+    pub fn extend(&mut self, host: usize, count: u32) -> Range<u32> {
+        let before = self.instances();
+        if self.per_host[host] == 0 {
+            self.order.push(host);
+        }
+        if self.order.last() == Some(&host) {
+            self.per_host[host] = count.max(self.per_host[host]);
+        }
+        before..self.instances()
+    }
+
     pub fn instances(&self) -> u32 {
         self.per_host.iter().sum()
     }
 
     pub fn hosts_in_use(&self) -> impl Iterator<Item = usize> + '_ {
-        (0..self.per_host.len()).filter(|&host| self.per_host[host] > 0)
+        self.order.iter().copied()
     }
 
     pub fn instances_on(&self, host: usize) -> Range<u32> {
-        let first = self.per_host[..host].iter().sum();
+        let before = self.hosts_in_use().take_while(|&other| other != host);
+        let first = before.map(|other| self.per_host[other]).sum();
         first..first + self.per_host[host]
     }
 
     pub fn host_of(&self, instance: u32) -> usize {
         let mut end = 0;
-        let holds_it = |count: &u32| {
-            end += count;
+        let holds_it = |&host: &usize| {
+            end += self.per_host[host];
             instance < end
         };
-        self.per_host
-            .iter()
-            .position(holds_it)
+        self.hosts_in_use()
+            .find(holds_it)
             .expect("the instance is in the layout")
     }
 
@@ -52,12 +81,14 @@ impl Layout {
         instance - self.instances_on(self.host_of(instance)).start
     }
 
+    /// A place beyond the replicas counts as the last instance, until its newcomer is admitted.
     pub fn topology(&self, instance: u32) -> Topology {
-        let on_its_host = self.per_host[self.host_of(instance)] as usize;
+        let instances = self.instances().min(self.replicas) as usize;
+        let on_its_host = instances.min(self.per_host[self.host_of(instance)] as usize);
         Topology::new(
-            self.instances() as usize,
+            instances,
             self.replicas as usize,
-            instance as usize,
+            (instances - 1).min(instance as usize),
         )
         .and_then(|topology| topology.with_host(self.local_index(instance) as usize, on_its_host))
         .expect("the layout was checked with the options")
@@ -160,11 +191,26 @@ mod tests {
     }
 
     #[test]
+    fn hosts_that_come_later_get_later_places() {
+        let mut layout = Layout::new(vec![0, 2, 2, 2], 3);
+        assert_eq!(layout.per_host, [0, 2, 1, 0]);
+        assert_eq!(
+            [2, 0, 1].map(|host| layout.extend(host, 2)),
+            [3..4, 4..6, 6..6]
+        );
+        assert_eq!(
+            [1, 2, 0].map(|host| layout.instances_on(host)),
+            [0..2, 2..4, 4..6]
+        );
+        assert_eq!(
+            (layout.host_of(5), layout.topology(5).instance_index()),
+            (0, 2)
+        );
+    }
+
+    #[test]
     fn a_host_that_was_left_out_holds_nothing() {
-        let layout = Layout {
-            per_host: vec![0, 2, 0, 1],
-            replicas: 4,
-        };
+        let layout = Layout::new(vec![0, 2, 0, 1], 4);
         assert_eq!(
             [0, 1, 2].map(|instance| layout.host_of(instance)),
             [1, 1, 3]

@@ -96,9 +96,10 @@ pub fn launch(mut options: Options, program: Program) -> Result<ExitCode, BadOpt
         return Ok(status_of(outcome).into());
     }
     let _terminal = sys::terminal::Restorer::new();
-    let outcome = match config.node_rank {
-        None | Some(0) => supervisor::run(config),
-        Some(rank) => block_on(nodes::follow(config, rank)),
+    let outcome = match config.node_rank.map(|_| nodes::Entrance::claim(&config)) {
+        None => supervisor::run(config, None),
+        Some(Ok(None)) => block_on(nodes::follow(config)),
+        Some(claimed) => claimed.and_then(|entrance| supervisor::run(config, entrance)),
     };
     Ok(status_of(outcome).into())
 }

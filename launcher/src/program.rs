@@ -23,6 +23,11 @@ impl Program {
         matches!(self, Program::BuiltIn(_))
     }
 
+    /// Any other program has to say so itself.
+    pub(crate) fn is_known_to_heal(&self) -> bool {
+        matches!(self, Program::BuiltIn(words) if words.first().is_some_and(|job| job == "train"))
+    }
+
     pub(crate) fn keeps_stdout_for_json(&self) -> bool {
         matches!(self, Program::BuiltIn(words) if words.iter().any(|word| word == "--json"))
     }

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-use crate::sys::network::{interfaces, listen_everywhere, network_id};
+use crate::sys::network::{interfaces, listen_everywhere, network_id, register};
 
 /// The head start of each address over the next in line.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -33,8 +33,8 @@ pub(crate) struct Route {
 }
 
 /// Answers every connection with `token` for as long as the launcher runs.
-pub(crate) async fn answer_probes(token: &str, subnet: Option<Subnet>) -> io::Result<ProbeTarget> {
-    let listener = listen_everywhere(0).await?;
+pub(crate) fn answer_probes(token: &str, subnet: Option<Subnet>) -> io::Result<ProbeTarget> {
+    let listener = register(listen_everywhere(0)?)?;
     let mut addresses: Vec<_> = interfaces()
         .map(|(_, address)| address)
         .filter(|ip| !ip.is_loopback())

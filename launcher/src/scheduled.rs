@@ -92,14 +92,18 @@ pub(crate) fn take_place_as_launcher(options: &mut Options) {
         return;
     };
     let (torchrun, count) = (&mut options.torchrun, job.num_instances());
-    if torchrun.nnodes as usize == count && torchrun.node_rank.is_none() {
-        torchrun.node_rank = Some(job.instance_index() as u32);
+    if torchrun.is_elastic()
+        || (torchrun.nnodes.most as usize == count && torchrun.node_rank.is_none())
+    {
+        if !torchrun.is_elastic() {
+            torchrun.node_rank = Some(job.instance_index() as u32);
+        }
         if torchrun.master_host().is_none() {
             let (host, port) = Scheduler::master();
             torchrun.master_addr = host.filter(|_| job.num_local_instances() < count);
             torchrun.master_port = torchrun.master_port.or(port);
         }
-    } else if torchrun.nnodes == 1 && job.instance_index() == 0 {
+    } else if torchrun.nnodes.most == 1 && job.instance_index() == 0 {
         let _ = writeln!(
             io::stderr(),
             "warning: {name} has started this command {count} times, and each runs a separate job. \
@@ -138,6 +142,7 @@ impl Options {
                 "POPDIST_TRANSPORT",
                 self.transport.map(|transport| transport.to_string()),
             ),
+            ("POPDIST_ENCRYPT", self.encrypt.map(|when| when.to_string())),
             ("POPDIST_TIMEOUT", self.timeout.map(seconds)),
             (
                 "POPDIST_COLLECTIVE_TIMEOUT",
@@ -186,6 +191,7 @@ impl Options {
             ),
             ("--virtual-local-rank", self.torchrun.virtual_local_rank),
             ("--max-restarts", self.max_restarts > 0),
+            ("--balance", self.balance),
             ("--min-instances", self.min_instances.is_some()),
             (
                 "--only-output-from-instance",

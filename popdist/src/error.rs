@@ -36,6 +36,11 @@ pub enum Error {
     /// [`start_healing`](crate::Communicator::start_healing) gets this.
     #[error("the job's instances have changed: {0}")]
     Regrouping(String),
+    /// This instance's host was told to stop, and the job has gone on without it. Exit, and leave
+    /// out what comes after the loop. Only [`admit`](crate::Communicator::admit) and
+    /// [`rejoin`](crate::Communicator::rejoin) return this.
+    #[error("this instance has left the job, which goes on without it")]
+    Left,
 }
 
 impl Error {

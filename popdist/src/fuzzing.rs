@@ -10,19 +10,25 @@ use crate::{
     framing,
     protocol::{
         call::{self, Call},
-        handshake::{self, Key, Role},
+        handshake::{Handshake, Key},
         message::{Answer, Hello, Join, ToCoordinator, ToInstance},
     },
 };
 
 /// Reads `bytes` as a handshake, as call headers, and as a stream of frames.
 pub fn decode(bytes: &[u8]) {
-    if let [first, second, proof, ..] = bytes.as_chunks::<32>().0
-        && handshake::check_greeting(first).is_ok()
+    if let Some((greeting, rest)) = bytes.split_first_chunk()
+        && let Some(proof) = rest.first_chunk()
     {
         let key = Key::new(b"not in the input");
-        assert!(key.verify(Role::Dialler, first, second, proof).is_err());
-        assert!(key.verify(Role::Listener, first, second, proof).is_err());
+        assert!(
+            Handshake::of_listener(&key, greeting, true)
+                .verify(proof)
+                .is_err()
+        );
+        if let Ok(mut dialler) = Handshake::of_dialler(&key, greeting, true) {
+            assert!(dialler.prove().is_ok() && dialler.verify(proof).is_err());
+        }
     }
     if let Some(header) = bytes.first_chunk()
         && let Some(call) = Call::decode(header)

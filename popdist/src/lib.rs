@@ -33,7 +33,8 @@
 //!
 //! # Security
 //!
-//! Each connection proves that it knows the job's [`Secret`]. Traffic is not encrypted.
+//! Each connection proves that it knows the job's [`Secret`]. Those between hosts are
+//! encrypted, unless [`Encryption`] says otherwise.
 
 #![deny(missing_docs)]
 
@@ -56,7 +57,8 @@ pub mod fuzzing;
 mod group;
 mod handover;
 mod mutex;
-mod net;
+#[doc(hidden)]
+pub mod net;
 mod protocol;
 #[cfg(test)]
 mod random;
@@ -66,7 +68,9 @@ mod topology;
 mod transport;
 
 pub use communicator::{Communicator, Handle};
-pub use config::{Config, Scheduler, Secret, Subnet, Transport};
+#[doc(hidden)]
+pub use config::Elasticity;
+pub use config::{Config, Encryption, Scheduler, Secret, Subnet, Transport};
 pub use element::{Element, Reduction};
 pub use error::{Error, Failure, FailureKind, Result};
 pub use group::{ReplicaGroup, ReplicaSet};

@@ -1,8 +1,8 @@
 //! How replicas are laid over instances.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range, sync::Mutex};
 
-use crate::{Error, Result};
+use crate::{Error, Result, mutex::lock};
 
 const INSTANCES_MAX: usize = 1 << 16;
 const REPLICAS_MAX: usize = 1 << 20;
@@ -10,7 +10,7 @@ const REPLICAS_MAX: usize = 1 << 20;
 /// The layout of a job, seen from one of its instances.
 ///
 /// Each instance holds a contiguous range of replicas. Where the instances do not divide the
-/// replicas, the first instances hold one more.
+/// replicas, the first instances hold one more. Under `poprun-rs --balance`, faster ones hold more.
 ///
 /// ```
 /// let topology = popdist::Topology::new(3, 8, 2)?;
@@ -26,6 +26,8 @@ pub struct Topology {
     local_index: usize,
     local_instances: usize,
     ipus_per_replica: usize,
+    /// Where each instance's replicas end, if they are not divided evenly.
+    ends: Option<&'static [usize]>,
 }
 
 impl Topology {
@@ -38,6 +40,7 @@ impl Topology {
             local_index: 0,
             local_instances: 1,
             ipus_per_replica: 1,
+            ends: None,
         }
     }
 
@@ -62,9 +65,29 @@ impl Topology {
                 local_index: instance_index,
                 local_instances: num_instances,
                 ipus_per_replica: 1,
+                ends: None,
             });
         };
         Err(Error::Config(problem))
+    }
+
+    /// A job whose instances hold these numbers of replicas.
+    pub(crate) fn of_shares(shares: &[usize], instance_index: usize) -> Result<Self> {
+        /// Keeping each uneven division for good is what lets a topology be `Copy`. A job has few.
+        static DIVISIONS: Mutex<BTreeSet<&[usize]>> = Mutex::new(BTreeSet::new());
+        let mut total = 0;
+        let ends = Vec::from_iter(shares.iter().map(|&share| {
+            total = share.saturating_add(total);
+            total
+        }));
+        let mut topology = Self::new(shares.len(), total, instance_index)?;
+        if (0..ends.len()).any(|instance| topology.replicas_of(instance).end != ends[instance]) {
+            let mut known = lock(&DIVISIONS);
+            let kept = known.get(&ends[..]).copied().unwrap_or_else(|| ends.leak());
+            known.insert(kept);
+            topology.ends = Some(kept);
+        }
+        Ok(topology)
     }
 
     /// Places this instance among those of its host.
@@ -131,7 +154,7 @@ impl Topology {
 
     /// Whether all instances hold equally many replicas.
     pub fn is_uniform(&self) -> bool {
-        self.replicas.is_multiple_of(self.instances)
+        self.ends.is_none() && self.replicas.is_multiple_of(self.instances)
     }
 
     /// The replicas of this instance.
@@ -141,6 +164,9 @@ impl Topology {
 
     /// The replicas of `instance`.
     pub fn replicas_of(&self, instance: usize) -> Range<usize> {
+        if let Some(ends) = self.ends {
+            return instance.checked_sub(1).map_or(0, |before| ends[before])..ends[instance];
+        }
         let (fewest, longer) = self.division();
         let start = |instance: usize| instance * fewest + instance.min(longer);
         start(instance)..start(instance + 1)
@@ -149,7 +175,9 @@ impl Topology {
     /// The instance that holds `replica`.
     pub fn instance_of(&self, replica: usize) -> usize {
         let (fewest, longer) = self.division();
-        if replica < longer * (fewest + 1) {
+        if let Some(ends) = self.ends {
+            ends.partition_point(|&end| end <= replica)
+        } else if replica < longer * (fewest + 1) {
             replica / (fewest + 1)
         } else {
             (replica - longer) / fewest
@@ -188,6 +216,24 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn shares_may_be_uneven() {
+        let topology = Topology::of_shares(&[1, 4, 1], 1).unwrap();
+        assert_eq!(
+            [0, 1, 2].map(|it| topology.replicas_of(it)),
+            [0..1, 1..5, 5..6]
+        );
+        assert_eq!(
+            [0, 1, 4, 5].map(|it| topology.instance_of(it)),
+            [0, 1, 1, 2]
+        );
+        assert!(!topology.is_uniform());
+        assert_eq!(
+            Topology::of_shares(&[3, 2], 0).unwrap(),
+            Topology::new(2, 5, 0).unwrap()
+        );
     }
 
     #[test]

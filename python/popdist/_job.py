@@ -13,6 +13,7 @@ R = TypeVar("R")
 
 _joining = threading.Lock()
 _world: _core.Communicator | None = None
+_told_replica_count: int | None = None
 # Inside execute_on_instances: the chosen instances, and their communicator.
 _confinement: ContextVar[tuple[list[int], _core.Communicator] | None] = ContextVar(
     "confinement", default=None
@@ -51,6 +52,20 @@ def position_of(instance: int) -> int:
 
 def topology() -> _core.Topology:
     return _world.topology if _world else _core.Topology()
+
+
+def replica_layout() -> _core.Topology:
+    """The topology, for a script that asks about replicas. A later `Job` may change their count."""
+    global _told_replica_count
+    layout = topology()
+    _told_replica_count = layout.num_total_replicas
+    return layout
+
+
+def take_told_replica_count() -> int | None:
+    global _told_replica_count
+    told, _told_replica_count = _told_replica_count, None
+    return told
 
 
 def init() -> None:

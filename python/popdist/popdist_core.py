@@ -2,7 +2,7 @@
 
 from popdist import _core
 from popdist._errors import UsageError
-from popdist._job import topology
+from popdist._job import replica_layout, topology
 
 
 def isPopdistEnvSet() -> bool:
@@ -27,17 +27,17 @@ def getLocalInstanceIndex() -> int:
 
 def getNumTotalReplicas() -> int:
     """The replicas in the job."""
-    return topology().num_total_replicas
+    return replica_layout().num_total_replicas
 
 
 def getNumLocalReplicas() -> int:
     """The replicas that this instance holds."""
-    return topology().num_local_replicas
+    return replica_layout().num_local_replicas
 
 
 def getReplicaIndexOffset() -> int:
     """The first replica that this instance holds."""
-    return topology().replica_index_offset
+    return replica_layout().replica_index_offset
 
 
 def getNumIpusPerReplica() -> int:

@@ -1,7 +1,7 @@
 //! Our errors as the exceptions of `popdist._errors`.
 
 use popdist::Error;
-use pyo3::{PyErr, import_exception};
+use pyo3::{PyErr, exceptions::PySystemExit, import_exception};
 
 import_exception!(popdist._errors, ConfigError);
 import_exception!(popdist._errors, JobFailed);
@@ -18,6 +18,8 @@ pub fn exception(error: Error) -> PyErr {
         Error::Usage(message) => UsageError::new_err(message),
         Error::Failed(failure) => JobFailed::new_err((failure.message, failure.instance)),
         Error::Regrouping(reason) => Regrouping::new_err(reason),
+        // The status of any process that obeys SIGTERM.
+        Error::Left => PySystemExit::new_err(143),
         other => general(other.to_string()),
     }
 }

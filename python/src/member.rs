@@ -1,6 +1,6 @@
 //! The communicator of a loop that heals. Its calls raise `Regrouping` when an instance is lost.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use popdist::Reduction;
 use pyo3::prelude::*;
@@ -71,6 +71,15 @@ impl Member {
     fn handover(&self) -> (usize, Vec<usize>, Vec<usize>) {
         let handover = self.0.handover();
         (handover.source, handover.behind, handover.newcomers)
+    }
+
+    fn prepare_to_heal(&self, py: Python) -> PyResult<Self> {
+        self.call(py, popdist::Communicator::prepare_to_heal)
+            .map(Self)
+    }
+
+    fn record_work(&self, nanoseconds: u64) {
+        self.0.record_work(Duration::from_nanos(nanoseconds));
     }
 
     fn start_healing(&self, traits: BTreeMap<String, String>) {

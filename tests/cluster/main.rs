@@ -3,8 +3,10 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod encryption;
 mod engines;
 mod mpi;
+#[allow(dead_code)]
 mod network;
 mod ssh;
 

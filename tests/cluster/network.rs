@@ -5,7 +5,7 @@
 //! 192.0.2.0/24, to which the names resolve, and `eth1` in 198.51.100.0/24.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::signal::{Signal, kill};
@@ -111,14 +111,31 @@ impl Network {
 
     /// From now on the host's packets vanish, and nobody is told.
     pub fn cut(&self, host: &str) {
+        self.plug(host, |_| "nomaster".into());
+    }
+
+    pub fn mend(&self, host: &str) {
+        self.plug(host, |network| format!("master switch{network}"));
+    }
+
+    fn plug(&self, host: &str, setting: impl Fn(u32) -> String) {
         for network in 0..2 {
-            let unplug = format!(
-                "-n -t {} ip link set port{}-{network} nomaster",
-                self.switch.pid(),
-                index_of(host) + 1
-            );
-            command("nsenter", &unplug).run().succeeds();
+            let port = format!("port{}-{network}", index_of(host) + 1);
+            self.on_switch("ip", &format!("link set {port} {}", setting(network)))
+                .run()
+                .succeeds();
         }
+    }
+
+    /// Host `i` hangs on `port{i + 1}-0` there, and on `port{i + 1}-1`.
+    pub fn on_switch(&self, program: impl AsRef<OsStr>, line: &str) -> Command {
+        let mut nsenter = command("nsenter", &format!("--net -t {}", self.switch.pid()));
+        nsenter.arg(program).args(line.split_whitespace());
+        nsenter
+    }
+
+    pub fn is_on(&self, host: &str, process: Pid) -> bool {
+        namespace(process) == namespace(self.hosts[index_of(host)].pid())
     }
 
     pub fn bytes_received(&self, host: &str, interface: &str) -> u64 {
@@ -142,7 +159,6 @@ impl Network {
 /// An sshd that serves a connection which was cut would stay for hours.
 impl Drop for Network {
     fn drop(&mut self) {
-        let namespace = |pid: Pid| std::fs::read_link(format!("/proc/{pid}/ns/net")).ok();
         let ours: Vec<_> = self
             .hosts
             .iter()
@@ -154,6 +170,10 @@ impl Drop for Network {
             let _ = kill(pid, Signal::SIGKILL);
         }
     }
+}
+
+fn namespace(process: Pid) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{process}/ns/net")).ok()
 }
 
 fn index_of(host: &str) -> usize {

@@ -5,6 +5,7 @@
 
 use std::ffi::OsStr;
 use std::io::Read;
+use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -13,6 +14,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
+use nix::sys::socket::sockopt::ReuseAddr;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket};
 use nix::unistd::Pid;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_poprun-rs");
@@ -110,6 +113,27 @@ fn poll<T>(mut check: impl FnMut() -> Option<T>) -> Option<T> {
         );
     }
     None
+}
+
+/// A port below those that the system and the launcher pick from, which no other test gets.
+pub fn free_port() -> u16 {
+    static HANDED_OUT: AtomicU32 = AtomicU32::new(0);
+    loop {
+        let turn = HANDED_OUT.fetch_add(1, Ordering::Relaxed);
+        let port = 10_000 + ((std::process::id() % 250 * 32 + turn) % 9000) as u16;
+        // It must not listen: a child that another thread is starting holds a copy for a while.
+        let probe = socket(
+            AddressFamily::Inet,
+            SockType::Stream,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        )
+        .unwrap();
+        setsockopt(&probe, ReuseAddr, &true).unwrap();
+        if bind(probe.as_raw_fd(), &SockaddrIn::new(127, 0, 0, 1, port)).is_ok() {
+            return port;
+        }
+    }
 }
 
 pub fn all_processes() -> impl Iterator<Item = Pid> {

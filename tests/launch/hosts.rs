@@ -20,7 +20,7 @@ pub fn over(hosts: &str, options: &str) -> Command {
 }
 
 /// `before_login` runs first, with the host in `$1`.
-fn over_with(before_login: &str, hosts: &str, options: &str) -> Command {
+pub fn over_with(before_login: &str, hosts: &str, options: &str) -> Command {
     let mut launcher = poprun(options);
     launcher.args([
         "--host",

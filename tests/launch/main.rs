@@ -5,6 +5,7 @@ mod common;
 
 mod bench;
 mod cleanup;
+mod elastic;
 mod environment;
 mod failures;
 mod hosts;
@@ -20,15 +21,11 @@ mod status;
 mod torchrun;
 
 use std::net::TcpListener;
-use std::os::fd::AsRawFd;
 use std::process::Command;
-use std::sync::atomic::{AtomicU32, Ordering};
 
-use nix::sys::socket::sockopt::ReuseAddr;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, setsockopt, socket};
 use nix::unistd::Pid;
 
-use common::{Run, stat_fields};
+use common::{Run, free_port, stat_fields};
 
 /// Starts a long-lived child, and waits in a way that lets traps run.
 ///
@@ -82,27 +79,6 @@ fn state_of(pid: Pid) -> Option<char> {
 
 fn parent_of(pid: Pid) -> Pid {
     Pid::from_raw(stat_fields(pid).unwrap()[1].parse().unwrap())
-}
-
-/// A port below those that the system and the launcher pick from, which no other test gets.
-fn free_port() -> u16 {
-    static HANDED_OUT: AtomicU32 = AtomicU32::new(0);
-    loop {
-        let turn = HANDED_OUT.fetch_add(1, Ordering::Relaxed);
-        let port = 10_000 + ((std::process::id() % 250 * 32 + turn) % 9000) as u16;
-        // It must not listen: a child that another thread is starting holds a copy for a while.
-        let probe = socket(
-            AddressFamily::Inet,
-            SockType::Stream,
-            SockFlag::SOCK_CLOEXEC,
-            None,
-        )
-        .unwrap();
-        setsockopt(&probe, ReuseAddr, &true).unwrap();
-        if bind(probe.as_raw_fd(), &SockaddrIn::new(127, 0, 0, 1, port)).is_ok() {
-            return port;
-        }
-    }
 }
 
 fn occupy_port() -> (TcpListener, u16) {

@@ -106,7 +106,13 @@ fn bad_options_get_one_error_and_status_2() {
             "--standalone is for one host",
         ),
         ("-n 2 --local-ranks-filter 2,3 true", "give a rank below 2"),
-        ("--nnodes 1:4 true", "--min-instances"),
+        ("--nnodes 4:1 true", "the smaller number first"),
+        ("--nnodes 1:4 -n 4 true", "give --nproc-per-node"),
+        ("--nnodes 1:4 --rdzv-backend etcd true", "give c10d"),
+        (
+            "--nnodes 1:4 --rdzv-conf join_timeout=soon true",
+            "a number of seconds",
+        ),
         ("-n 2", "name a program"),
         (
             "-n 2 train --epoks 1",

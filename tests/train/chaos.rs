@@ -16,7 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sha2::{Digest, Sha256};
 
-use crate::common::{Running, stat_fields, threads_of, wait_for};
+use crate::common::{Running, free_port, stat_fields, threads_of, wait_for};
 use crate::harness::{SMALL, Sandbox, count, file_names, find_instance, hash, watch};
 use crate::network::Network;
 
@@ -37,11 +37,13 @@ enum Moment {
 enum Fault {
     Instance(Signal, Moment),
     KilledLauncher,
+    /// Nodes arrive, leave and are killed, none waiting for the move before to be over.
+    Churn,
     CutLink,
 }
 
 /// Seeds take these in turn. Only the last needs root.
-const FAULTS: [Fault; 10] = [
+const FAULTS: [Fault; 11] = [
     Fault::Instance(Signal::SIGKILL, Moment::StartUp),
     Fault::Instance(Signal::SIGKILL, Moment::Collective),
     Fault::Instance(Signal::SIGKILL, Moment::CheckpointWrite),
@@ -51,6 +53,7 @@ const FAULTS: [Fault; 10] = [
     Fault::Instance(Signal::SIGSTOP, Moment::StartUp),
     Fault::Instance(Signal::SIGSTOP, Moment::CheckpointWrite),
     Fault::Instance(Signal::SIGSTOP, Moment::Healing),
+    Fault::Churn,
     Fault::CutLink,
 ];
 
@@ -66,6 +69,7 @@ struct Trial {
     /// The fault waits for this step's checkpoint, and then for the delay.
     step: u64,
     delay: Duration,
+    random: [usize; 32],
 }
 
 impl Trial {
@@ -81,6 +85,7 @@ impl Trial {
             victim: random[4] % instances,
             step: 10 * (1 + random[5] as u64 % 10),
             delay: Duration::from_micros(random[6] as u64 * 20),
+            random,
         }
     }
 
@@ -119,6 +124,7 @@ impl Trial {
         let job = match self.fault {
             Fault::Instance(signal, moment) => self.lose_instance(&sandbox, signal, moment),
             Fault::KilledLauncher => self.lose_launcher(&sandbox),
+            Fault::Churn => self.churn(&sandbox),
             Fault::CutLink => self.lose_host(&sandbox),
         };
         let saved = sandbox.saved_step("run");
@@ -209,6 +215,40 @@ impl Trial {
         Some(job)
     }
 
+    fn churn(&self, sandbox: &Sandbox) -> Option<Running> {
+        let line = format!(
+            "--nnodes 1:3 --rdzv-endpoint localhost:{} --rdzv-conf last_call_timeout=0 --nproc-per-node {} \
+             --num-replicas 4 --transport {} --encrypt on --balance --timeout 120 --max-restarts 20 {}",
+            free_port(),
+            self.instances - 2,
+            self.transport.replace("shm", "auto"),
+            self.job()
+        );
+        let mut job = sandbox.start(&line);
+        let saved = self.mid_run(sandbox, &mut job);
+        let (founder, mut nodes, mut gone) = (instance(&mut job, 0, 0), Vec::new(), Vec::new());
+        for &[choice, delay] in self.random[8..].as_chunks().0 {
+            if nodes.is_empty() || (choice % 2 == 0 && nodes.len() < 3) {
+                nodes.push(sandbox.start(&line));
+            } else {
+                let node = nodes.swap_remove(choice % nodes.len());
+                node.signal([Signal::SIGTERM, Signal::SIGKILL][choice / 8 % 2]);
+                gone.push(node);
+            }
+            std::thread::sleep(Duration::from_millis(delay as u64));
+        }
+        gone.into_iter().for_each(|node| drop(node.finish()));
+        let instances = 4.min((nodes.len() + 1).min(3) * (self.instances - 2));
+        sandbox.await_checkpoint(&mut job, "run", sandbox.saved_step("run") + 30);
+        sandbox.await_layout(&mut job, instances);
+        assert!(sandbox.starts("run")[1..].iter().all(|it| it.step > saved));
+        assert!(job.processes().contains(&founder), "{}", job.stderr());
+        job.signal(Signal::SIGTERM);
+        job.finish().exits_with(143);
+        nodes.into_iter().for_each(|node| drop(node.finish()));
+        None
+    }
+
     /// The host that is cut off still reaches the run folder, and may hold its lock.
     fn lose_host(&self, sandbox: &Sandbox) -> Option<Running> {
         let network = Network::new();
@@ -222,8 +262,13 @@ impl Trial {
         std::os::unix::fs::symlink(sandbox.path("run"), network.folder().join("run")).unwrap();
         let mut job = sandbox.spawn(&mut launcher);
         let saved = self.mid_run(sandbox, &mut job);
-        network.cut(["a", "b"][self.victim % 2]);
+        let host = ["a", "b"][self.victim % 2];
+        network.cut(host);
         await_recovery(sandbox, &mut job, saved, |it| it < self.instances);
+        if self.shrinks {
+            network.mend(host);
+            await_recovery(sandbox, &mut job, saved, |it| it == self.instances);
+        }
         job.signal(Signal::SIGTERM);
         // The launcher cannot wait for that host, which ends its own processes.
         wait_for("every host to clean up", || {

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
 
@@ -25,6 +26,7 @@ pub struct Start {
     pub step: u64,
     pub restarts: u64,
     pub instances: usize,
+    time: f64,
 }
 
 /// The working folder of a test's jobs.
@@ -113,10 +115,54 @@ impl Sandbox {
                 step: line["step"].as_u64()?,
                 restarts: line["start"]["restarts"].as_u64()?,
                 instances: line["start"]["instances"].as_u64()? as usize,
+                time: line["time"].as_f64()?,
             })
         };
         let marked = text.lines().filter(|line| line.contains("\"start\""));
         marked.filter_map(start).collect()
+    }
+
+    /// Waits until the job takes steps on `instances`.
+    #[track_caller]
+    pub fn await_layout(&self, job: &mut Running, instances: usize) -> Start {
+        self.await_start(job, |start| start.instances == instances)
+    }
+
+    /// Does something, and waits until a later generation takes steps on `instances`.
+    #[track_caller]
+    pub fn after<T>(
+        &self,
+        job: &mut Running,
+        instances: usize,
+        action: impl FnOnce(&Running) -> T,
+    ) -> (T, Start) {
+        let before = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+        let result = action(job);
+        (
+            result,
+            self.await_start(job, |it| it.instances == instances && it.time > before),
+        )
+    }
+
+    #[track_caller]
+    fn await_start(&self, job: &mut Running, is_it: impl Fn(&Start) -> bool) -> Start {
+        let latest = || {
+            // Reading a long log takes time from the job.
+            std::thread::sleep(Duration::from_millis(20));
+            self.starts("run").pop().filter(&is_it)
+        };
+        watch(job, latest).unwrap_or_else(|| panic!("the job ended early:\n{}", job.stderr()))
+    }
+
+    /// Stops a job with no last step, and checks that its run ends as an undisturbed one does.
+    /// `finish` runs the same training up to a step, and returns its hash.
+    #[track_caller]
+    pub fn assert_ends_as_quiet_run(&self, job: Running, finish: impl Fn(&Self, u64) -> String) {
+        job.signal(Signal::SIGTERM);
+        job.finish().exits_with(143);
+        let last_step = self.saved_step("run") + 3;
+        assert_eq!(finish(self, last_step), finish(&Self::new(), last_step));
+        self.assert_each_step_once("run", last_step);
     }
 
     #[track_caller]

@@ -104,7 +104,7 @@ impl<'a> Commands<'a> {
             command.env_remove(name);
         }
         command.envs(error_file.map(|path| (ERROR_FILE, path)));
-        if self.start.job.max_restarts > 0 {
+        if self.start.job.may_change {
             command.env(SCRATCH, &self.host.scratch);
         }
         if let Some(socket) = self.host.lock_keeper.get() {
@@ -114,6 +114,8 @@ impl<'a> Commands<'a> {
             command.env(THREADS_ARE_AUTOMATIC, "1");
         }
         let mut settings = self.start.job.settings_of(instance, &setup.job_secret);
+        let size = settings.topology.num_instances() as u32;
+        settings.encryption = setup.encryption;
         settings.replaces = self.start.replaces.map(|lost| lost as usize);
         if settings.replaces == Some(0) {
             settings.topology = as_last_instance(settings.topology);
@@ -122,7 +124,7 @@ impl<'a> Commands<'a> {
         settings.rendezvous = Some(self.start.rendezvous.to_string());
         command
             .envs(settings.variables())
-            .envs(self.variables(instance, rank));
+            .envs(self.variables(instance, rank, size));
         if setup.has_virtual_local_ranks {
             command
                 .env("LOCAL_RANK", "0")
@@ -131,7 +133,12 @@ impl<'a> Commands<'a> {
         Ok(command)
     }
 
-    fn variables(&self, instance: u32, rank: u32) -> impl Iterator<Item = (&'static str, String)> {
+    fn variables(
+        &self,
+        instance: u32,
+        rank: u32,
+        size: u32,
+    ) -> impl Iterator<Item = (&'static str, String)> {
         let Start {
             job,
             host,
@@ -146,14 +153,14 @@ impl<'a> Commands<'a> {
             ("RANK", rank),
             ("ROLE_RANK", rank),
             ("LOCAL_RANK", layout.local_index(instance)),
-            ("WORLD_SIZE", layout.instances()),
-            ("ROLE_WORLD_SIZE", layout.instances()),
+            ("WORLD_SIZE", size),
+            ("ROLE_WORLD_SIZE", size),
             ("LOCAL_WORLD_SIZE", layout.per_host[*host]),
             (
                 "GROUP_RANK",
                 layout
                     .hosts_in_use()
-                    .take_while(|other| other < host)
+                    .take_while(|other| other != host)
                     .count() as u32,
             ),
             ("GROUP_WORLD_SIZE", layout.hosts_in_use().count() as u32),

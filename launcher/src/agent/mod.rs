@@ -151,7 +151,8 @@ async fn serve_launcher(scratch: &Path, place: Place) -> io::Result<()> {
     })?;
     protocol::greet(&mut writer).await?;
     let outbox = Outbox::new(writer);
-    let mut inbox = protocol::inbox(tokio::io::BufReader::new(reader));
+    let mut reader = tokio::io::BufReader::new(reader);
+    let mut inbox = protocol::inbox(async move || protocol::read(&mut reader).await);
     let Some(ToAgent::Setup(setup)) = inbox.recv().await else {
         return Ok(());
     };

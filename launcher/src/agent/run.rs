@@ -78,7 +78,7 @@ impl Run {
         if start.check_master_port && ports::is_taken(start.master_port) {
             return Err(ports::taken_message(start.master_port).into());
         }
-        if start.job.max_restarts > 0 {
+        if start.job.may_change {
             host.prepare_for_restarts()?;
         }
         let indices = start.job.layout.instances_on(start.host);

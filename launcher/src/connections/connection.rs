@@ -12,9 +12,10 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
+use popdist::net::Socket;
 use tokio::io::{AsyncRead, AsyncReadExt, BufReader};
+use tokio::net::UnixStream;
 use tokio::net::unix::pipe::{Receiver, Sender};
-use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc;
 
 use crate::agent::{GUARD_FLAG, LocalAgent};
@@ -65,7 +66,7 @@ impl Connection {
         } = agent;
         ours.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
-        tokio::task::spawn_local(async move { events.end(events.listen(reader, true).await) });
+        tokio::task::spawn_local(async move { events.end(events.listen(reader).await) });
         Ok(Self {
             outbox: Outbox::new(writer),
             child: Some(child),
@@ -112,7 +113,7 @@ impl Connection {
             }
         });
         tokio::task::spawn_local(async move {
-            let reason = events.listen(reader, true).await;
+            let reason = events.listen(reader).await;
             let _ = tokio::time::timeout(SSH_STDERR_WAIT, reading_stderr).await;
             events.end(reason);
         });
@@ -124,11 +125,14 @@ impl Connection {
     }
 
     /// The launcher of another node has set up its own agent, and speaks for it.
-    pub fn node(stream: TcpStream, events: EventSender) -> Self {
-        let (reader, writer) = stream.into_split();
-        tokio::task::spawn_local(async move { events.end(events.listen(reader, false).await) });
+    pub fn node(socket: Socket, events: EventSender) -> Self {
+        let socket = Rc::new(socket);
+        let outbox = Outbox::over(Rc::clone(&socket));
+        tokio::task::spawn_local(async move {
+            events.end(events.pass_on(async || socket.receive().await).await);
+        });
         Self {
-            outbox: Outbox::new(writer),
+            outbox,
             child: None,
             ssh_stderr: Rc::default(),
         }
@@ -145,13 +149,20 @@ impl Connection {
 
 impl EventSender {
     /// Returns why the connection ended.
-    async fn listen(&self, reader: impl AsyncRead + Unpin, expects_greeting: bool) -> String {
+    async fn listen(&self, reader: impl AsyncRead + Unpin) -> String {
         let mut reader = BufReader::new(reader);
-        if expects_greeting && let Err(reason) = protocol::expect_greeting(&mut reader).await {
-            return reason;
+        match protocol::expect_greeting(&mut reader).await {
+            Ok(()) => {
+                self.pass_on(async || protocol::read(&mut reader).await)
+                    .await
+            }
+            Err(reason) => reason,
         }
+    }
+
+    async fn pass_on(&self, mut receive: impl AsyncFnMut() -> io::Result<FromAgent>) -> String {
         loop {
-            match protocol::read(&mut reader).await {
+            match receive().await {
                 Ok(message) => drop(self.queue.send((self.serial, AgentEvent::Message(message)))),
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                     return error.to_string();
@@ -213,6 +224,7 @@ pub(crate) fn setup(
         has_keyboard: io::stdin().is_terminal() && !config.program.is_built_in(),
         exports: exports.chain(config.exports.iter().cloned()).collect(),
         job_secret: job_secret.into(),
+        encryption: options.encrypt.unwrap_or_default(),
         threads: config.options.threads,
         binding: config.binding,
         timeout: config.options.timeout(),

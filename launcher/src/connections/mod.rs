@@ -6,7 +6,7 @@ use std::io;
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use tokio::net::TcpStream;
+use popdist::net::Socket;
 use tokio::sync::mpsc;
 
 pub(crate) use self::connection::AgentEvent;
@@ -58,10 +58,11 @@ pub(crate) struct Agent {
 
 /// The launcher of another node, once node 0 has accepted it.
 pub(crate) struct Joined {
-    pub rank: usize,
+    /// Only a node of a job with fixed hosts has one.
+    pub rank: Option<u32>,
     pub instances: u32,
     pub route: Route,
-    pub stream: TcpStream,
+    pub socket: Socket,
 }
 
 impl Agents {
@@ -93,12 +94,7 @@ impl Agents {
     }
 
     /// Starts an agent on `host`, unless it has one.
-    pub async fn connect(
-        &mut self,
-        host: usize,
-        config: &Config,
-        job_secret: &str,
-    ) -> io::Result<()> {
+    pub fn connect(&mut self, host: usize, config: &Config, job_secret: &str) -> io::Result<()> {
         if self.agents[host].is_some() {
             return Ok(());
         }
@@ -114,8 +110,7 @@ impl Agents {
             (connection, probe_target) = (Connection::local(agent, events)?, None);
         } else {
             if self.probe_target.is_none() {
-                self.probe_target =
-                    Some(route::answer_probes(&self.job_id, config.subnet()).await?);
+                self.probe_target = Some(route::answer_probes(&self.job_id, config.subnet())?);
             }
             // Each remote agent gets a new name. An earlier one that was cut off may still be
             // running, and will remove the scratch folder of its own name.
@@ -132,10 +127,12 @@ impl Agents {
         Ok(())
     }
 
-    pub fn admit(&mut self, node: Joined) {
-        let connection = Connection::node(node.stream, self.next_sender());
+    pub fn admit(&mut self, host: usize, node: Joined) {
+        let connection = Connection::node(node.socket, self.next_sender());
+        self.agents
+            .resize_with(self.agents.len().max(host + 1), || None);
         self.insert(
-            node.rank,
+            host,
             connection,
             format!("{}-node", self.job_id),
             Some(node.route),

@@ -146,10 +146,7 @@ mod tests {
 
     #[test]
     fn the_mapping_leaves_out_empty_hosts() {
-        let layout = Layout {
-            per_host: vec![2, 0, 2, 4, 4, 1],
-            replicas: 13,
-        };
+        let layout = Layout::new(vec![2, 0, 2, 4, 4, 1], 13);
         assert_eq!(process_mapping(&layout), "(vector,(0,2,2),(2,2,4),(4,1,1))");
     }
 }

@@ -2,13 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::io::BufReader;
-use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout};
+use tokio::sync::mpsc;
 
-use super::{HANDSHAKE_WAIT, JoinOffer, JoinRequest, NOTICE_AFTER};
+use super::joining::join;
 use crate::config::Config;
 use crate::connections::{AgentEvent, Agents};
 use crate::keyboard::Keyboard;
@@ -21,106 +20,61 @@ use crate::status::{Question, Questions};
 use crate::sys::ending::Ending;
 use crate::sys::signals::Signals;
 
-const RETRY_AFTER: Duration = Duration::from_millis(50);
-
 /// Returns the exit status, which is node 0's unless that is lost.
-pub(crate) async fn follow(config: Config, rank: usize) -> io::Result<u8> {
+pub(crate) async fn follow(mut config: Config) -> io::Result<u8> {
+    let rank = *config
+        .node_rank
+        .insert(config.node_rank.unwrap_or(0).max(1));
     let signals = Signals::catch_for_launcher()?;
-    let console = config.open_console()?;
-    let stream = tokio::select! {
-        joined = join(&config, rank as u32, &console) => joined?,
-        signal = signals.next_ending() => return Ok(Ending::Signal(signal).status()),
-    };
-    let name = crate::secret::random(8)?;
-    let mut agents = Agents::new(&name, config.hosts.len())?;
-    agents
-        .connect(rank, &config, &super::shared_secret())
-        .await?;
-    let (reader, writer) = stream.into_split();
-    let mut relay = Relay {
-        layout: config.layout.clone(),
-        leader: Outbox::new(writer),
-        leader_silence: Silence::default(),
-        patience: Some(super::join_timeout(&config)),
-        keyboard: Keyboard::default(),
-        questions: Questions::listen(&name)?,
-        askers: VecDeque::new(),
-        has_started: false,
-        was_interrupted: false,
-        has_had_ctrl_c: false,
-        config,
-        rank,
-        agents,
-        console,
-    };
-    let status = relay
-        .run(protocol::inbox(BufReader::new(reader)), &signals)
-        .await;
-    relay.agents.finish(status).await;
-    Ok(relay
-        .console
-        .close(status, relay.was_interrupted, &signals)
-        .await)
-}
-
-/// Keeps trying, since node 0 may start later.
-async fn join(config: &Config, rank: u32, console: &Console) -> io::Result<TcpStream> {
-    let host = config.options.torchrun.master_host().unwrap_or("127.0.0.1");
-    let port = config.options.torchrun.meeting_port();
-    let (started, patience) = (Instant::now(), super::join_timeout(config));
-    let mut has_noted = false;
-    loop {
-        let error = match timeout(
-            HANDSHAKE_WAIT.min(patience),
-            request_to_join(config, rank, host, port),
-        )
-        .await
-        {
-            Ok(Ok(stream)) => return Ok(stream),
-            Ok(Err(error)) => error,
-            Err(elapsed) => elapsed.into(),
+    let (mut console, mut is_coming_back) = (config.open_console()?, false);
+    let (status, was_interrupted) = loop {
+        let socket = tokio::select! {
+            joined = join(&config, &console, is_coming_back) => match joined {
+                Ok(socket) => Rc::new(socket),
+                Err((problem, status)) => {
+                    console.note(format!("error: {problem}"));
+                    break (status, false);
+                }
+            },
+            signal = signals.next_ending() => break (Ending::Signal(signal).status(), true),
         };
-        let problem = format!("node 0 at {host}, port {port}: {error}");
-        if started.elapsed() >= patience || error.kind() == io::ErrorKind::InvalidData {
-            return Err(io::Error::other(format!("cannot join {problem}")));
+        let name = crate::secret::random(8)?;
+        let mut agents = Agents::new(&name, config.hosts.len())?;
+        agents.connect(rank, &config, &super::shared_secret())?;
+        let mut relay = Relay {
+            layout: config.layout.clone(),
+            leader: Outbox::over(Rc::clone(&socket)),
+            leader_silence: Silence::default(),
+            patience: Some(config.options.join_timeout()),
+            keyboard: Keyboard::default(),
+            questions: Questions::listen(&name)?,
+            askers: VecDeque::new(),
+            has_started: false,
+            was_interrupted: false,
+            has_had_ctrl_c: false,
+            is_cut_off: false,
+            config: &config,
+            console: &mut console,
+            rank,
+            agents,
+        };
+        let from_leader = protocol::inbox(async move || socket.receive().await);
+        let status = relay.run(from_leader, &signals).await;
+        relay.agents.finish(status).await;
+        if !relay.is_cut_off {
+            break (status, relay.was_interrupted);
         }
-        if started.elapsed() >= NOTICE_AFTER && !std::mem::replace(&mut has_noted, true) {
-            console.note(format!("poprun-rs: waiting for {problem}"));
-        }
-        tokio::time::sleep(RETRY_AFTER).await;
-    }
-}
-
-async fn request_to_join(
-    config: &Config,
-    rank: u32,
-    host: &str,
-    port: u16,
-) -> io::Result<TcpStream> {
-    let mut master = BufReader::new(TcpStream::connect((host, port)).await?);
-    protocol::expect_greeting(&mut master)
-        .await
-        .map_err(|reason| io::Error::new(io::ErrorKind::InvalidData, reason))?;
-    let offer: JoinOffer = protocol::read(&mut master).await?;
-    let address = master.into_inner().peer_addr()?.ip();
-    let mut stream = TcpStream::connect((address, offer.port)).await?;
-    stream.set_nodelay(true)?;
-    let request = JoinRequest {
-        rank,
-        nodes: config.options.torchrun.nnodes,
-        instances: config.layout.per_host[rank as usize],
-        proof: super::proof(&offer.job_id, rank),
+        is_coming_back = true;
     };
-    protocol::write(&mut stream, &request).await?;
-    Ok(stream)
+    Ok(console.close(status, was_interrupted, &signals).await)
 }
 
-struct Relay {
-    config: Config,
+struct Relay<'a> {
+    config: &'a Config,
     rank: usize,
     layout: Layout,
     agents: Agents,
-    console: Console,
+    console: &'a mut Console,
     leader: Outbox<FromAgent>,
     leader_silence: Silence,
     /// How long node 0 may stay silent. The limit is long while node 0 waits for the other nodes,
@@ -133,14 +87,12 @@ struct Relay {
     has_started: bool,
     was_interrupted: bool,
     has_had_ctrl_c: bool,
+    /// Whether this node is to end its instances, and then to join again.
+    is_cut_off: bool,
 }
 
-impl Relay {
-    async fn run(
-        &mut self,
-        mut from_leader: tokio::sync::mpsc::Receiver<ToAgent>,
-        signals: &Signals,
-    ) -> u8 {
+impl Relay<'_> {
+    async fn run(&mut self, mut from_leader: mpsc::Receiver<ToAgent>, signals: &Signals) -> u8 {
         let mut ticker = silence::ticker(self.config.options.timeout());
         loop {
             let status = tokio::select! {
@@ -148,7 +100,7 @@ impl Relay {
                 received = signals.next() => self.on_signal(received.signal),
                 message = from_leader.recv() => match message {
                     Some(message) => self.on_leader(message),
-                    None => self.fail("node 0 has gone"),
+                    None => self.lose_leader("has gone", "has closed the connection"),
                 },
                 _ = ticker.tick() => self.on_tick(),
                 question = self.questions.next() => {
@@ -171,6 +123,24 @@ impl Relay {
 
     fn fail(&self, message: &str) -> Option<u8> {
         self.console.note(format!("error: {message}"));
+        Some(1)
+    }
+
+    /// `verdict` and `suspicion` both finish "node 0 …".
+    fn lose_leader(&mut self, verdict: &str, suspicion: &str) -> Option<u8> {
+        let Some(elastic) = self
+            .config
+            .elastic
+            .as_ref()
+            .filter(|_| !self.was_interrupted)
+        else {
+            return self.fail(&format!("node 0 {verdict}"));
+        };
+        self.is_cut_off = true;
+        self.console.note(format!(
+            "poprun-rs: node 0 {suspicion}. This node ends its instances, and tries for {} s to join again",
+            elastic.join_timeout.as_secs_f64()
+        ));
         Some(1)
     }
 
@@ -224,7 +194,7 @@ impl Relay {
         match event {
             AgentEvent::End(reason) => {
                 self.agents.abandon(self.rank);
-                return self.fail(&format!("node {} failed: {reason}", self.rank));
+                return self.fail(&format!("this node failed: {reason}"));
             }
             AgentEvent::Message(FromAgent::Output {
                 instance,
@@ -240,7 +210,7 @@ impl Relay {
                 if let FromAgent::Ready(ready) = &message {
                     agent.set_ready(ready.clone());
                 }
-                self.keyboard.hear(&message, agent.outbox(), &self.console);
+                self.keyboard.hear(&message, agent.outbox(), self.console);
                 self.leader.send(message);
             }
         }
@@ -255,9 +225,7 @@ impl Relay {
         {
             return None;
         }
-        self.fail(&format!(
-            "node 0 was silent for {} s (--timeout)",
-            patience.as_secs_f64()
-        ))
+        let what = format!("was silent for {} s (--timeout)", patience.as_secs_f64());
+        self.lose_leader(&what, &what)
     }
 }

@@ -3,37 +3,62 @@
 //! Node 0 supervises the whole job. Each other launcher runs its own command line under its own
 //! agent and prints its own output, and passes everything else between that agent and node 0.
 //! So no node ever runs a command that it got from the network.
+//!
+//! Where nodes have no rank, node 0 is the first launcher on the endpoint's host.
 
+mod door;
 mod follower;
 mod gathering;
+mod joining;
 
 use std::time::Duration;
 
+use popdist::net::{Credentials, Key};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::door::{Door, Entrance};
 pub(crate) use self::follower::follow;
 pub(crate) use self::gathering::gather;
 use crate::config::Config;
+use crate::options::NodeRange;
 
 /// A connection that takes longer than this to introduce itself is not a launcher's.
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(5);
 /// How long a launcher waits for another before it says so.
 const NOTICE_AFTER: Duration = Duration::from_secs(5);
 
-/// What node 0 answers on the master port: another port to join on, since the job's program will
-/// need the master port for itself.
-#[derive(Clone, Serialize, Deserialize)]
+/// What node 0 answers on the master port, after its version and in the clear: another port to join
+/// on, since the job's program may need the master port for itself.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct JoinOffer {
     port: u16,
-    job_id: String,
 }
 
 #[derive(Serialize, Deserialize)]
 struct JoinRequest {
-    rank: u32,
-    nodes: u32,
+    terms: Terms,
+    rank: Option<u32>,
     instances: u32,
-    proof: String,
+}
+
+/// What the command lines of all nodes must agree on.
+#[derive(Clone, Serialize, Deserialize)]
+struct Terms {
+    nodes: NodeRange,
+    is_elastic: bool,
+    run_id: Option<String>,
+}
+
+impl Terms {
+    fn of(config: &Config) -> Self {
+        let (torchrun, is_elastic) = (&config.options.torchrun, config.elastic.is_some());
+        Self {
+            nodes: torchrun.nnodes,
+            is_elastic,
+            // torchrun compares the names only where nodes have no rank.
+            run_id: torchrun.rdzv_id.clone().filter(|_| is_elastic),
+        }
+    }
 }
 
 /// As with torchrun, whoever can reach the master port can join, unless the user sets a secret.
@@ -43,14 +68,9 @@ pub(crate) fn shared_secret() -> String {
     secret.to_string_lossy().trim().into()
 }
 
-fn proof(job_id: &str, rank: u32) -> String {
-    crate::secret::derive(&shared_secret(), &format!("node {rank} joins {job_id}"))
-}
-
-/// People start the launchers one by one, so the default is longer than that of `--timeout`.
-fn join_timeout(config: &Config) -> Duration {
-    config
-        .options
-        .timeout
-        .unwrap_or(config.options.collective_timeout())
+fn credentials(config: &Config) -> Credentials {
+    Credentials {
+        key: Key::new(shared_secret().as_bytes()).derive(b"nodes"),
+        encryption: config.options.encrypt.unwrap_or_default(),
+    }
 }

@@ -1,5 +1,6 @@
 //! The launch options as they were typed. [`crate::config`] turns them into decisions.
 
+mod elastic;
 pub(crate) mod mpi;
 mod mpirun;
 mod poprun;
@@ -13,8 +14,10 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgAction, Args};
-use popdist::{Subnet, Transport};
+use popdist::{Encryption, Subnet, Transport};
 
+pub(crate) use self::elastic::{Elastic, START_UP_TIME};
+pub(crate) use self::torchrun::NodeRange;
 use crate::sys::cpus::Binding;
 
 pub(crate) const MAX_INSTANCES: u32 = 4096;
@@ -49,6 +52,10 @@ pub struct Options {
     #[arg(long, value_name = "KIND", value_parser = transport())]
     pub(crate) transport: Option<Transport>,
 
+    /// Move replicas from slow instances to fast ones, in a program that heals
+    #[arg(long)]
+    pub(crate) balance: bool,
+
     /// Check the options, print the layout and start nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -78,6 +85,10 @@ pub struct Options {
     /// The network that carries data between hosts, such as 10.1.0.0/16
     #[arg(long, value_name = "CIDR", help_heading = "Hosts")]
     pub(crate) host_subnet: Option<Subnet>,
+
+    /// Which TCP connections are encrypted [default: auto, which is those between hosts]
+    #[arg(long, value_name = "WHEN", value_parser = encryption(), help_heading = "Hosts")]
+    pub(crate) encrypt: Option<Encryption>,
 
     /// Forward a variable to every instance, or set it there
     #[arg(short = 'x', value_name = "NAME[=VALUE]", help_heading = "Hosts")]
@@ -114,7 +125,7 @@ pub struct Options {
     )]
     pub(crate) max_restarts: u32,
 
-    /// Leave out what failed at each restart, and give up below M instances [default: N]
+    /// Leave out what failed, until a lost host is back, and give up below M instances [default: N]
     #[arg(long, value_name = "M", value_parser = instance_count(), help_heading = "Failures")]
     pub(crate) min_instances: Option<u32>,
 
@@ -185,6 +196,11 @@ impl Options {
         self.collective_timeout.unwrap_or(Duration::from_secs(600))
     }
 
+    /// People start the launchers of nodes one by one, so the default is longer than `--timeout`'s.
+    pub(crate) fn join_timeout(&self) -> Duration {
+        self.timeout.unwrap_or(self.collective_timeout())
+    }
+
     /// Whether the first word after the options names a program or a Python module even
     /// when a built-in job has that name.
     pub fn names_a_program(&self) -> bool {
@@ -194,6 +210,10 @@ impl Options {
 
 fn transport() -> impl TypedValueParser<Value = Transport> {
     PossibleValuesParser::new(["auto", "tcp", "shm"]).try_map(|name| name.parse::<Transport>())
+}
+
+fn encryption() -> impl TypedValueParser<Value = Encryption> {
+    PossibleValuesParser::new(["auto", "on", "off"]).try_map(|name| name.parse::<Encryption>())
 }
 
 fn count(most: u32) -> impl Fn(&str) -> Result<u32, String> + Clone {

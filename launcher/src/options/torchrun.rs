@@ -1,8 +1,10 @@
 //! Options that exist so that a `torchrun` command line runs unchanged.
 
+use std::fmt;
 use std::time::Duration;
 
 use clap::Args;
+use serde::{Deserialize, Serialize};
 
 use super::{instance_count, names_given, seconds};
 use crate::sys::{cpus, gpus};
@@ -44,11 +46,19 @@ pub(crate) struct TorchrunOptions {
     #[arg(long)]
     pub standalone: bool,
 
-    /// Hosts in the job, on each of which you start a launcher
-    #[arg(long, value_name = "H", default_value = "1", value_parser = node_count)]
-    pub nnodes: u32,
+    /// Hosts in the job, on each of which you start a launcher: a number, or MIN:MAX
+    #[arg(long, value_name = "H", default_value = "1", value_parser = node_range)]
+    pub nnodes: NodeRange,
 
-    /// Which of those hosts this is, from 0
+    /// Where nodes meet that have no --node-rank, and may come and go
+    #[arg(long, alias = "rdzv_endpoint", value_name = "HOST:PORT", value_parser = endpoint)]
+    rdzv_endpoint: Option<(String, u16)>,
+
+    /// The job's name, which such nodes must share
+    #[arg(long, alias = "rdzv_id", value_name = "NAME")]
+    pub rdzv_id: Option<String>,
+
+    /// Which host this is, from 0, if the hosts are fixed
     #[arg(long, alias = "node_rank", value_name = "I")]
     pub node_rank: Option<u32>,
 
@@ -60,8 +70,6 @@ pub(crate) struct TorchrunOptions {
     #[arg(long, alias = "master_port", value_name = "PORT")]
     pub master_port: Option<u16>,
 
-    #[arg(long, alias = "rdzv_endpoint", hide = true, value_parser = endpoint)]
-    rdzv_endpoint: Option<(String, u16)>,
     #[arg(long, alias = "local_ranks_filter", hide = true, value_delimiter = ',')]
     pub local_ranks_filter: Vec<u32>,
 
@@ -69,8 +77,6 @@ pub(crate) struct TorchrunOptions {
     duplicate_stdout_filters: Option<String>,
     #[arg(long, alias = "duplicate_stderr_filters", hide = true)]
     duplicate_stderr_filters: Option<String>,
-    #[arg(long, alias = "rdzv_id", hide = true)]
-    pub rdzv_id: Option<String>,
     #[arg(long, alias = "shutdown_timeout", hide = true, value_parser = seconds)]
     pub shutdown_timeout: Option<Duration>,
     #[arg(long, alias = "signals_to_handle", hide = true, value_delimiter = ',')]
@@ -85,15 +91,30 @@ pub(crate) struct TorchrunOptions {
     #[arg(long, alias = "monitor_interval", hide = true)]
     monitor_interval: Option<String>,
     #[arg(long, alias = "rdzv_backend", hide = true)]
-    rdzv_backend: Option<String>,
+    pub rdzv_backend: Option<String>,
     #[arg(long, alias = "rdzv_conf", hide = true)]
-    rdzv_conf: Option<String>,
+    pub rdzv_conf: Option<String>,
     #[arg(long, alias = "logs_specs", hide = true)]
     logs_specs: Option<String>,
     #[arg(long, alias = "numa_binding", hide = true)]
     numa_binding: Option<String>,
     #[arg(long, alias = "start_method", hide = true)]
     start_method: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct NodeRange {
+    pub least: u32,
+    pub most: u32,
+}
+
+impl fmt::Display for NodeRange {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self { least, most } if least == most => write!(out, "{most}"),
+            Self { least, most } => write!(out, "{least}:{most}"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -168,6 +189,17 @@ impl TorchrunOptions {
         self.rdzv_endpoint.is_some()
     }
 
+    /// Whether nodes come and go. If not, each has its rank.
+    pub fn is_elastic(&self) -> bool {
+        let is_static = self.node_rank.is_some() || self.rdzv_backend.as_deref() == Some("static");
+        let NodeRange { least, most } = self.nnodes;
+        least < most || (most > 1 && self.has_endpoint() && !is_static)
+    }
+
+    pub fn asks_for_free_port(&self) -> bool {
+        matches!(self.rdzv_endpoint, Some((_, 0)))
+    }
+
     /// The port that the user chose. Port 0 asks for a free one.
     pub fn chosen_port(&self) -> Option<u16> {
         let endpoint = self.rdzv_endpoint.as_ref().map(|&(_, port)| port);
@@ -181,7 +213,7 @@ impl TorchrunOptions {
 
     /// Whether this reads as a torchrun command line, on which a script is always Python's.
     pub fn is_used(&self) -> bool {
-        self.nproc_per_node.is_some() || self.standalone || self.nnodes > 1
+        self.nproc_per_node.is_some() || self.standalone || self.nnodes.most > 1
     }
 
     pub fn without_effect(&self) -> impl Iterator<Item = &'static str> {
@@ -207,8 +239,18 @@ impl TorchrunOptions {
             ),
             ("--local-addr", self.local_addr.is_some()),
             ("--monitor-interval", self.monitor_interval.is_some()),
-            ("--rdzv-backend", self.rdzv_backend.is_some()),
-            ("--rdzv-conf", self.rdzv_conf.is_some()),
+            (
+                "--node-rank with a range of nodes",
+                self.node_rank.is_some() && self.is_elastic(),
+            ),
+            (
+                "--rdzv-backend",
+                self.rdzv_backend.is_some() && !self.is_elastic(),
+            ),
+            (
+                "--rdzv-conf",
+                self.rdzv_conf.is_some() && !self.is_elastic(),
+            ),
             ("--start-method", self.start_method.is_some()),
         ])
     }
@@ -235,14 +277,11 @@ fn streams(text: &str) -> Result<Streams, String> {
     (entries.map(Streams)).ok_or("give 0 to 3, or a list such as 0:1,1:3".into())
 }
 
-fn node_count(text: &str) -> Result<u32, String> {
-    match text.split_once(':') {
-        Some((least, most)) if least != most => {
-            Err("give one number; --min-instances lets a job carry on with fewer".into())
-        }
-        Some((count, _)) => instance_count()(count),
-        None => instance_count()(text),
-    }
+fn node_range(text: &str) -> Result<NodeRange, String> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    let (least, most) = (instance_count()(least)?, instance_count()(most)?);
+    let range = (least <= most).then_some(NodeRange { least, most });
+    range.ok_or("give the smaller number first".into())
 }
 
 fn endpoint(text: &str) -> Result<(String, u16), String> {

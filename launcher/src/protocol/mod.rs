@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use popdist::{Subnet, Transport};
+use popdist::{Elasticity, Encryption, Subnet, Transport};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::wire::{Outbox, expect_greeting, greet, inbox, read, write};
@@ -150,6 +150,7 @@ pub(crate) struct Setup {
     pub has_keyboard: bool,
     pub exports: Vec<Export>,
     pub job_secret: String,
+    pub encryption: Encryption,
     pub threads: Option<u32>,
     pub binding: Binding,
     pub timeout: Duration,
@@ -189,6 +190,10 @@ pub(crate) struct Job {
     pub generation: u32,
     pub restart_count: u32,
     pub max_restarts: u32,
+    /// Whether a later start or generation may need what this one saves.
+    pub may_change: bool,
+    /// `may_leave` does not hold for host 0.
+    pub elasticity: Elasticity,
     /// A random value from which, together with the job's secret, the secret of this start is
     /// derived.
     pub nonce: String,
@@ -216,6 +221,8 @@ impl Job {
         settings.collective_timeout = self.collective_timeout;
         settings.host_subnet = self.subnet;
         settings.launched = true;
+        settings.elasticity = self.elasticity;
+        settings.elasticity.may_leave &= self.layout.host_of(instance) != 0;
         settings
     }
 }
@@ -225,7 +232,7 @@ impl Job {
 pub(crate) struct Start {
     pub job: Job,
     pub host: usize,
-    /// If set, the only process to start is the one that replaces this instance.
+    /// If set, the only process to start is a newcomer with this index.
     pub replaces: Option<u32>,
     pub rendezvous: std::net::SocketAddr,
     /// Where other hosts reach this one, when there are others.

@@ -1,8 +1,11 @@
-//! How messages travel: a greeting line, then one frame of [`framing`] for each message.
+//! How messages travel: a greeting line, then one frame of [`framing`] for each message. The
+//! launchers of two nodes send the same frames over a [`Socket`] of popdist, which encrypts them.
 
 use std::io;
+use std::rc::Rc;
 
 use popdist::framing;
+use popdist::net::Socket;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{
@@ -12,7 +15,7 @@ use tokio::sync::mpsc;
 
 const GREETING_PREFIX: &str = "poprun-rs agent, ";
 /// The release is part of it, since two releases need not compute the same bits.
-const VERSION: &str = concat!("protocol 4, release ", env!("CARGO_PKG_VERSION"));
+const VERSION: &str = concat!("protocol 5, release ", env!("CARGO_PKG_VERSION"));
 /// A login shell may print this much before the agent starts.
 const MAX_BYTES_BEFORE_GREETING: u64 = 64 << 10;
 
@@ -75,14 +78,26 @@ pub(crate) struct Outbox<M>(mpsc::UnboundedSender<M>);
 
 impl<M: Serialize + 'static> Outbox<M> {
     pub fn new(mut writer: impl AsyncWrite + Unpin + 'static) -> Self {
-        let (sender, mut messages) = mpsc::unbounded_channel::<M>();
-        tokio::task::spawn_local(async move {
+        Self::served_by(async move |mut messages| {
+            while let Some(message) = messages.recv().await
+                && write(&mut writer, &message).await.is_ok()
+            {}
+        })
+    }
+
+    /// The connection ends once the last clone is gone, and its messages have left.
+    pub fn over(socket: Rc<Socket>) -> Self {
+        Self::served_by(async move |mut messages| {
             while let Some(message) = messages.recv().await {
-                if write(&mut writer, &message).await.is_err() {
-                    break;
-                }
+                let _ = socket.send(&message).await;
             }
-        });
+            socket.shut_down();
+        })
+    }
+
+    fn served_by(serve: impl AsyncFnOnce(mpsc::UnboundedReceiver<M>) + 'static) -> Self {
+        let (sender, messages) = mpsc::unbounded_channel();
+        tokio::task::spawn_local(serve(messages));
         Self(sender)
     }
 
@@ -98,12 +113,12 @@ impl<M> Clone for Outbox<M> {
 }
 
 /// Reads messages ahead, so that waiting for one can be cancelled. It ends with the connection.
-pub(crate) fn inbox<M: DeserializeOwned + 'static>(
-    mut reader: impl AsyncRead + Unpin + 'static,
+pub(crate) fn inbox<M: 'static>(
+    mut receive: impl AsyncFnMut() -> io::Result<M> + 'static,
 ) -> mpsc::Receiver<M> {
     let (sender, messages) = mpsc::channel(64);
     tokio::task::spawn_local(async move {
-        while let Ok(message) = read(&mut reader).await {
+        while let Ok(message) = receive().await {
             if sender.send(message).await.is_err() {
                 break;
             }

@@ -24,7 +24,10 @@ pub(super) fn choose(hosts: &[&Ready]) -> Vec<Addresses> {
         launcher: host.route.map_or(here, |route| route.launcher),
         own: host
             .subnet_address
-            .or(host.route.map(|route| route.host))
+            .or(host
+                .route
+                .map(|route| route.host)
+                .filter(|own| !own.is_loopback()))
             .unwrap_or(here),
     };
     hosts.iter().map(addresses).collect()

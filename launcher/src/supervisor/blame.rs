@@ -98,6 +98,10 @@ impl Blame {
         }
     }
 
+    pub fn grow_to(&mut self, instances: u32) {
+        self.records.resize(instances as usize, Record::default());
+    }
+
     pub fn cause(&self) -> Option<&Cause> {
         self.cause.as_ref()
     }

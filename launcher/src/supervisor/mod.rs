@@ -4,26 +4,28 @@ mod addresses;
 mod attempt;
 mod blame;
 mod deadly_step;
+mod fleet;
 mod input;
 mod mpi_world;
 mod report;
 mod restart;
 mod start;
 
-use std::collections::HashMap;
 use std::io;
 
 use tokio::time::{Instant, Interval};
 
-use self::attempt::Attempt;
+use self::attempt::{Attempt, Outcome};
 use self::deadly_step::Incidents;
+use self::fleet::Fleet;
 use self::input::Input;
 use self::report::Report;
-use self::restart::{Losses, Policy};
+use self::restart::Policy;
 use crate::config::{self, Config};
 use crate::connections::{Agents, Joined};
 use crate::keyboard::Keyboard;
 use crate::layout::{Layout, counted};
+use crate::nodes::{Door, Entrance};
 use crate::output::Console;
 use crate::protocol::{Start, ToAgent};
 use crate::status::Questions;
@@ -37,14 +39,21 @@ struct Supervisor {
     job_id: String,
     job_secret: String,
     layout: Layout,
+    fleet: Fleet,
+    /// The replica count, once it is fixed. Until then each instance has one.
+    replicas: Option<u32>,
+    /// Whether the program is known to heal.
+    heals: bool,
+    /// Where nodes arrive, if they may come and go.
+    door: Option<Door>,
     /// When set, what fails is left out, down to this many instances.
     shrink_to: Option<u32>,
     /// The restarts so far, in place or not.
     restart_count: u32,
     generation: u32,
     incidents: Incidents,
-    /// What each host was told at the last start, which its newcomers get too.
-    starts: HashMap<usize, Start>,
+    /// What the first host was told at the last start, from which newcomers get theirs.
+    last_start: Option<Start>,
     agents: Agents,
     console: Console,
     signals: Signals,
@@ -59,20 +68,27 @@ struct Supervisor {
 }
 
 /// Returns the exit status.
-pub(crate) fn run(config: Config) -> io::Result<u8> {
+pub(crate) fn run(config: Config, entrance: Option<Entrance>) -> io::Result<u8> {
     let job_id = secret::random(8)?;
     let mut agents = Agents::new(&job_id, config.hosts.len())?;
-    if config
-        .layout
-        .hosts_in_use()
-        .any(|host| config.is_own_host(host))
+    // A forked agent would keep the entrance open.
+    if entrance.is_none()
+        && config
+            .layout
+            .hosts_in_use()
+            .any(|host| config.is_own_host(host))
     {
         agents.fork_local_agent()?;
     }
-    sys::event_loop::block_on(supervise(config, job_id, agents))
+    sys::event_loop::block_on(supervise(config, job_id, agents, entrance))
 }
 
-async fn supervise(config: Config, job_id: String, agents: Agents) -> io::Result<u8> {
+async fn supervise(
+    config: Config,
+    job_id: String,
+    agents: Agents,
+    entrance: Option<Entrance>,
+) -> io::Result<u8> {
     let signals = Signals::catch_for_launcher()?;
     sys::spawn::raise_file_limit();
     let mut supervisor = Supervisor {
@@ -82,11 +98,15 @@ async fn supervise(config: Config, job_id: String, agents: Agents) -> io::Result
             secret::random(32)?
         },
         layout: config.layout.clone(),
+        fleet: Fleet::new(&config.layout.per_host),
+        replicas: Some(config.layout.replicas),
+        heals: config.program.is_known_to_heal(),
+        door: None,
         shrink_to: None,
         restart_count: 0,
         generation: 0,
         incidents: Incidents::default(),
-        starts: HashMap::new(),
+        last_start: None,
         agents,
         console: config.open_console()?,
         ticker: silence::ticker(config.options.timeout()),
@@ -100,7 +120,7 @@ async fn supervise(config: Config, job_id: String, agents: Agents) -> io::Result
         job_id,
         signals,
     };
-    let report = match supervisor.gather_nodes().await {
+    let report = match supervisor.gather_nodes(entrance).await {
         Ok(()) => supervisor.run_until_over().await,
         Err(report) => report,
     };
@@ -117,26 +137,38 @@ async fn supervise(config: Config, job_id: String, agents: Agents) -> io::Result
 }
 
 impl Supervisor {
-    /// With `--nnodes`, waits for the other launchers, which each bring their instances.
-    async fn gather_nodes(&mut self) -> Result<(), Report> {
-        if self.config.node_rank.is_none() {
+    /// With `--nnodes`, waits for the other launchers, which each bring their instances. Nodes that
+    /// come and go are waited for at each start.
+    async fn gather_nodes(&mut self, entrance: Option<Entrance>) -> Result<(), Report> {
+        let Some(entrance) = entrance else {
             return Ok(());
-        }
-        let mut per_host = self.layout.per_host.clone();
-        let admit = |node: Joined| {
-            per_host[node.rank] = node.instances;
-            self.agents.admit(node);
         };
-        tokio::select! {
-            gathered = nodes::gather(&self.config, &self.job_id, &self.console, admit) => {
-                gathered.map_err(|message| Report::fatal(&message, 1))?;
+        let door = Door::open(entrance, &self.config, &self.console)
+            .map_err(|error| Report::fatal(&format!("cannot listen for nodes: {error}"), 1))?;
+        let mut per_host = vec![0; self.config.hosts.len()];
+        per_host[0] = self.config.own_instances;
+        if self.config.elastic.is_some() {
+            let is_fixed = self.heals || self.config.options.num_replicas.is_some();
+            (self.door, self.replicas) = (Some(door), self.replicas.filter(|_| is_fixed));
+        } else {
+            let admit = |rank: usize, node: Joined| {
+                per_host[rank] = node.instances;
+                self.agents.admit(rank, node);
+            };
+            tokio::select! {
+                gathered = nodes::gather(door, &self.config, &self.console, admit) => {
+                    gathered.map_err(|message| Report::fatal(&message, 1))?;
+                }
+                signal = self.signals.next_ending() => return Err(Report::quiet(Ending::Signal(signal).status())),
             }
-            signal = self.signals.next_ending() => return Err(Report::quiet(Ending::Signal(signal).status())),
+            let instances = per_host.iter().sum();
+            config::check_instances(&self.config.options, &(instances..=instances))
+                .map_err(|error| Report::fatal(&error.to_string(), 2))?;
+            self.replicas = self.config.options.num_replicas.or(Some(instances));
         }
-        self.layout = config::layout_of(&self.config.options, per_host);
-        let instances = self.layout.instances();
-        config::check_instances(&self.config.options, &(instances..=instances))
-            .map_err(|error| Report::fatal(&error.to_string(), 2))
+        self.fleet = Fleet::new(&per_host);
+        self.layout = self.fleet.layout(self.replicas);
+        Ok(())
     }
 
     async fn run_until_over(&mut self) -> Report {
@@ -145,50 +177,61 @@ impl Supervisor {
         let policy = Policy {
             max_restarts: self.config.options.max_restarts,
             shrink_to: self.shrink_to,
-            can_reconnect: self.can_reconnect(),
+            needed: if self.door.is_some() {
+                0
+            } else {
+                self.layout.instances()
+            },
         };
-        if self.config.shows_table() {
-            self.announce(&self.config.table(&self.layout));
-        }
+        self.show_table(None);
         loop {
-            let outcome = Attempt::new(self).run().await;
-            let mut report = outcome.report;
+            let (mut report, failed_on) = match Attempt::new(self).run().await {
+                Outcome::Ended { report, failed_on } => (report, failed_on),
+                Outcome::Resized => {
+                    self.lay_out_again();
+                    continue;
+                }
+            };
             if !report.is_transient || self.interrupted_by.is_some() || policy.max_restarts == 0 {
                 return report;
             }
-            let losses = Losses {
-                failed_instances: &outcome.failed_instances,
-                lost_hosts: &outcome.lost_hosts,
-            };
-            match policy.next_layout(&self.layout, self.restart_count, &losses) {
-                Ok(layout) => self.restart_on(layout, &report),
-                Err(reason) => {
-                    report.text += &format!("\npoprun-rs: {reason}");
-                    return report;
-                }
+            if let Err(reason) = policy.prepare(&mut self.fleet, self.restart_count, &failed_on) {
+                report.text += &format!("\npoprun-rs: {reason}");
+                return report;
             }
+            self.restart_count += 1;
+            self.announce(&format!(
+                "{}\npoprun-rs: restart {} of {}, with {}",
+                report.text,
+                self.restart_count,
+                policy.max_restarts,
+                counted(self.fleet.layout(self.replicas).instances(), "instance"),
+            ));
+            self.lay_out_again();
         }
     }
 
-    /// Whether a lost host can be given a new agent, which a node of `--nnodes` cannot.
-    fn can_reconnect(&self) -> bool {
-        self.config.node_rank.is_none()
-    }
-
-    fn restart_on(&mut self, layout: Layout, report: &Report) {
-        self.restart_count += 1;
+    fn lay_out_again(&mut self) {
         self.generation += 1;
-        self.announce(&format!(
-            "{}\npoprun-rs: restart {} of {}, with {}",
-            report.text,
-            self.restart_count,
-            self.config.options.max_restarts,
-            counted(layout.instances(), "instance"),
-        ));
-        if layout != self.layout && self.config.shows_table() {
-            self.announce(&self.config.table(&layout));
+        let before = std::mem::replace(&mut self.layout, self.fleet.layout(self.replicas));
+        self.show_table(Some(&before));
+    }
+
+    /// A job whose nodes come and go shows it once it has them.
+    fn show_table(&self, before: Option<&Layout>) {
+        if self.config.shows_table() && self.door.is_none() && before != Some(&self.layout) {
+            self.announce(&self.config.table(&self.layout));
         }
-        self.layout = layout;
+    }
+
+    /// Whether a lost host can be given a new agent, which another node of `--nnodes` cannot.
+    fn can_reconnect(&self, host: usize) -> bool {
+        self.config.node_rank.is_none_or(|own| own == host)
+    }
+
+    /// Whether the job may get hosts that it does not have now.
+    fn can_grow(&self) -> bool {
+        self.door.is_some() || (self.shrink_to.is_some() && self.config.node_rank.is_none())
     }
 
     /// Prints `text` here, and on every other node of `--nnodes`.

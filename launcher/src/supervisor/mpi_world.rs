@@ -99,10 +99,7 @@ mod tests {
 
     #[test]
     fn a_fence_waits_only_for_the_hosts_of_its_group() {
-        let layout = Layout {
-            per_host: vec![2, 1, 1],
-            replicas: 4,
-        };
+        let layout = Layout::new(vec![2, 1, 1], 4);
         let (mut world, group) = (World::new(4), Group::Pmix(vec![0, 1, 3]));
         assert!(world.fence(&layout, 2, group.clone(), vec![7]).is_empty());
         assert!(world.fence(&layout, 1, Group::Pmi, vec![9]).is_empty());

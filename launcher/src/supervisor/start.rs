@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 
+use popdist::Elasticity;
 use popdist::coordinator::{Coordinator, Policy};
 
 use super::{Supervisor, addresses};
@@ -22,13 +23,19 @@ impl Supervisor {
         };
         let addresses = addresses::choose(&ready);
         let job = self.describe_job(self.distinct_host_names())?;
-        let listen_on = SocketAddr::new(addresses::to_listen_on(&addresses), 0);
-        let coordinator = Coordinator::bind(listen_on, &job.settings_of(0, &self.job_secret))
-            .map_err(io::Error::other)?;
+        let interface = match job.elasticity.is_open {
+            true => Ipv6Addr::UNSPECIFIED.into(),
+            false => addresses::to_listen_on(&addresses),
+        };
+        let mut settings = job.settings_of(0, &self.job_secret);
+        settings.encryption = self.config.options.encrypt.unwrap_or_default();
+        let coordinator =
+            Coordinator::bind((interface, 0).into(), &settings).map_err(io::Error::other)?;
         coordinator.allow(Policy {
             restarts: self.restart_count,
             max_restarts: self.config.options.max_restarts,
             shrink_to: self.shrink_to.map(|least| least as usize),
+            balances: self.config.options.balance,
         });
 
         // `--master-addr` and `--master-port` describe the first host, so they no longer apply once
@@ -40,7 +47,6 @@ impl Supervisor {
         };
         let master_host = chosen_host.map_or(addresses[0].own.to_string(), String::from);
         let master_port = chosen_port.unwrap_or(ready[0].free_port);
-        self.starts.clear();
         for (&host, addresses) in hosts.iter().zip(&addresses) {
             let start = Start {
                 job: job.clone(),
@@ -52,22 +58,37 @@ impl Supervisor {
                 master_port,
                 check_master_port: host == 0 && chosen_port.is_some(),
             };
-            self.starts.insert(host, start.clone());
+            if host == hosts[0] {
+                self.last_start = Some(start.clone());
+            }
             self.agents.agent(host).expect("it is ready").start(start);
         }
         Ok(Some(coordinator))
     }
 
     /// Starts a newcomer for `instance`, and returns true, if its host is ready.
-    pub(super) fn replace_if_ready(&mut self, instance: u32) -> bool {
+    pub(super) fn replace_if_ready(&mut self, instance: u32, rendezvous: SocketAddr) -> bool {
         let host = self.layout.host_of(instance);
-        let Some(agent) = self.agents.agent(host).filter(|it| it.ready.is_some()) else {
+        let (Some(ready), Some(last)) = (self.agents.ready(host), &self.last_start) else {
             return false;
         };
-        let mut start = self.starts[&host].clone();
-        (start.replaces, start.check_master_port) = (Some(instance), false);
-        start.job.restart_count = self.restart_count;
-        agent.start(start);
+        let addresses = addresses::choose(&[ready]).remove(0);
+        let launcher = Some(rendezvous.ip()).filter(|it| !it.is_unspecified());
+        let start = Start {
+            job: Job {
+                layout: self.layout.clone(),
+                host_names: self.distinct_host_names(),
+                restart_count: self.restart_count,
+                ..last.job.clone()
+            },
+            host,
+            replaces: Some(instance),
+            rendezvous: (launcher.unwrap_or(addresses.launcher), rendezvous.port()).into(),
+            address: Some(addresses.own).filter(|it| !it.is_loopback()),
+            check_master_port: false,
+            ..last.clone()
+        };
+        self.agents.agent(host).expect("it is ready").start(start);
         true
     }
 
@@ -100,6 +121,18 @@ impl Supervisor {
             generation: self.generation,
             restart_count: self.restart_count,
             max_restarts: options.max_restarts,
+            may_change: options.max_restarts > 0 || options.balance || self.door.is_some(),
+            elasticity: Elasticity {
+                is_open: match &self.door {
+                    Some(door) => door.is_open,
+                    None => self.can_grow() && self.config.hosts.len() > 1,
+                },
+                healing_replicas: self
+                    .replicas
+                    .is_none()
+                    .then_some(self.config.layout.replicas as usize),
+                may_leave: self.door.is_some(),
+            },
             nonce: crate::secret::random(16)?,
             ipus_per_replica: options.ipus_per_replica.unwrap_or(1),
             transport: options.transport.unwrap_or_default(),

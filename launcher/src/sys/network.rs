@@ -1,11 +1,10 @@
 //! This host's network interfaces.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 
 use nix::net::if_::InterfaceFlags;
 use popdist::Subnet;
-use tokio::net::TcpListener;
 
 /// The name and address of each interface that is up.
 pub(crate) fn interfaces() -> impl Iterator<Item = (String, IpAddr)> {
@@ -48,11 +47,19 @@ pub(crate) fn network_id() -> Option<String> {
 }
 
 /// Listens on every address, of both families where the host has both.
-pub(crate) async fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
-    match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
+pub(crate) fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
+    match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)) {
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
-            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
         }
         result => result,
     }
+}
+
+/// Hands a listener to the event loop.
+pub(crate) fn register(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
+    listener.set_nonblocking(true)?;
+    // The standard library's queue is too short for a large job's hosts, which all dial at once.
+    rustix::net::listen(&listener, i32::MAX)?;
+    tokio::net::TcpListener::from_std(listener)
 }

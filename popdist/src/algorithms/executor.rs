@@ -42,6 +42,7 @@ pub trait Wire {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Closed { peer: usize },
+    Tampered { peer: usize },
     Mismatch { peer: usize, theirs: Header },
 }
 

@@ -233,6 +233,14 @@ impl Driver<'_> {
     fn fail_with(&self, fault: Fault) -> Error {
         self.fail(match fault {
             Fault::Closed { peer } => self.death_of(self.seat_of(peer)),
+            Fault::Tampered { peer } => {
+                let (me, peer, call) = (self.session.seat(), self.seat_of(peer), self.call);
+                let message = format!(
+                    "bytes were changed on the way from instance {peer} to instance {me}, in \
+                     {call}: the network is faulty, or somebody tampers with it"
+                );
+                Failure::new(FailureKind::Error, me, message)
+            }
             Fault::Mismatch { peer, theirs } => {
                 let (me, peer) = (self.session.seat(), self.seat_of(peer));
                 let message = match Call::decode(&theirs) {

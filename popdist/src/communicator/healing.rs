@@ -1,10 +1,12 @@
-//! Going on without a lost instance, and admitting the one that replaces it.
+//! Going on without a lost instance, admitting newcomers, and moving replicas.
+
+use std::time::Duration;
 
 use super::Communicator;
 use crate::{
     Error, Handover, Result,
     mutex::lock,
-    protocol::message::{Member, Standing},
+    protocol::message::{Member, Standing, ToCoordinator},
     session::Session,
 };
 
@@ -15,6 +17,21 @@ use crate::{
 /// processes. It numbers its *operations*, such as the sum of each step, and keeps the result of the
 /// last. `examples/healing_loop.rs` is a whole program.
 impl Communicator {
+    /// Says that this program is going to heal, and returns the communicator to use from here on.
+    /// Every instance calls this first, before it reads the topology.
+    ///
+    /// It matters where hosts come and go. The launcher then never restarts the program for a node
+    /// that arrives. And if no replica count was given, the job gets as many replicas as it can ever
+    /// have instances, in place of one for each that it has now.
+    pub fn prepare_to_heal(&self) -> Result<Self> {
+        let (session, replicas) = (self.session(), self.topology().num_total_replicas());
+        session.tell(ToCoordinator::WillHeal);
+        match session.config.elasticity.healing_replicas {
+            Some(all) if all != replicas => self.rejoin(Some(0)),
+            _ => Ok(self.clone()),
+        }
+    }
+
     /// Declares that this instance can heal. Once all have, a lost instance ends their calls with
     /// [`Error::Regrouping`] and no longer restarts the job.
     ///
@@ -30,6 +47,19 @@ impl Communicator {
         self.session().begin_step(step);
     }
 
+    /// Says how long this instance's replicas took in one step, without any wait for its peers.
+    /// `poprun-rs --balance` divides the replicas by these times. It costs one atomic addition.
+    pub fn record_work(&self, time: Duration) {
+        self.session().record_work(time);
+    }
+
+    /// For an instance that has had a signal to stop. Returns true if the job can do without its
+    /// host: carry on, until [`admit`](Self::admit) returns [`Error::Left`]. If it returns false, the
+    /// whole job should stop. Ask at every vote, since the answer may change.
+    pub fn ask_to_leave(&self) -> bool {
+        self.session().ask_to_leave()
+    }
+
     /// Enters the next generation, with new links and a new share of the same replicas.
     ///
     /// `finished` counts the operations that this instance has finished. It is `None` if the
@@ -41,7 +71,8 @@ impl Communicator {
     }
 
     /// [`rejoin`](Self::rejoin), at a point where this instance can pass its state on. If all
-    /// members call this with the same count, the newcomers that are ready join them.
+    /// members call this with the same count, the newcomers that are ready join them, and those
+    /// that are to leave get [`Error::Left`].
     pub fn admit(&self, finished: u64) -> Result<Self> {
         self.enter_next(Standing::Admits(finished))
     }
@@ -53,7 +84,7 @@ impl Communicator {
         Handover::of(&members.map(finished).collect::<Vec<_>>())
     }
 
-    /// Whether this process replaces a lost instance, and has yet to be admitted.
+    /// Whether this process has come to a job that is under way, and has yet to be admitted.
     ///
     /// Until [`rejoin`](Self::rejoin) returns, it is never instance 0, a barrier returns at once,
     /// and any other collective is an error.
@@ -61,7 +92,8 @@ impl Communicator {
         self.session().is_newcomer
     }
 
-    /// Whether a newcomer waits to be admitted. The members hear of it at different times, so they
+    /// Whether a newcomer waits to be admitted, or another change waits for the end of a step: a
+    /// host is to leave, or replicas are to move. The members hear of it at different times, so they
     /// have to vote before they call [`admit`](Self::admit). A vote counts only in the generation in
     /// which it was held.
     pub fn has_newcomer(&self) -> bool {
@@ -108,7 +140,7 @@ impl Communicator {
 #[cold]
 pub(super) fn not_admitted(session: &Session) -> Error {
     Error::Usage(format!(
-        "this process replaces the lost instance {}, and the others are in the middle of their \
+        "this process has come late, as instance {}, and the others are in the middle of their \
          loop, so it can take part in no collective until they have admitted it at a step. Before \
          the loop, use only barriers, or leave the collective out in a newcomer",
         session.seat()

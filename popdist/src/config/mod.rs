@@ -30,6 +30,8 @@ pub struct Config {
     pub generation: u32,
     /// How data travels between instances.
     pub transport: Transport,
+    /// Which connections are encrypted.
+    pub encryption: Encryption,
     /// An instance that sends no heartbeat for this long has failed.
     pub timeout: Duration,
     /// The longest wait for a live instance, in the rendezvous or in a collective.
@@ -39,9 +41,12 @@ pub struct Config {
     /// Whether a launcher holds the coordinator. If not, instance 0 does.
     #[doc(hidden)]
     pub launched: bool,
-    /// The lost instance for which the launcher started this process, if it did.
+    /// The seat for which the launcher started this process, if it did so in a job under way.
     #[doc(hidden)]
     pub replaces: Option<usize>,
+    /// What holds if hosts come and go.
+    #[doc(hidden)]
+    pub elasticity: Elasticity,
     /// Asked about ten times a second by a thread that waits for other instances. If it returns
     /// true, the call ends with [`Error::Interrupted`] and the job fails.
     pub interrupt: Option<fn() -> bool>,
@@ -56,11 +61,13 @@ impl Config {
             secret: None,
             generation: 0,
             transport: Transport::Auto,
+            encryption: Encryption::Auto,
             timeout: Duration::from_secs(30),
             collective_timeout: Duration::from_secs(600),
             host_subnet: None,
             launched: false,
             replaces: None,
+            elasticity: Elasticity::default(),
             interrupt: None,
         }
     }
@@ -70,6 +77,17 @@ impl Config {
     pub(crate) fn seat(&self) -> usize {
         self.replaces.unwrap_or(self.topology.instance_index())
     }
+}
+
+/// What a launcher tells the instances of a job whose hosts come and go.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Elasticity {
+    /// Whether peers may be on other hosts, even if none is yet.
+    pub is_open: bool,
+    /// The replica count for a program that heals, if the topology has only one for each instance.
+    pub healing_replicas: Option<usize>,
+    /// Whether the job can go on after this instance's host was told to stop.
+    pub may_leave: bool,
 }
 
 /// How data travels between instances.
@@ -104,6 +122,43 @@ impl fmt::Display for Transport {
             Self::Auto => "auto",
             Self::Tcp => "tcp",
             Self::Shm => "shm",
+        })
+    }
+}
+
+/// Which TCP connections are encrypted. One is if either of its ends says so. Shared memory and
+/// Unix sockets never are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Encryption {
+    /// Those that leave the host.
+    #[default]
+    Auto,
+    /// All, on loopback too.
+    On,
+    /// None. Each still begins by proving the secret.
+    Off,
+}
+
+impl FromStr for Encryption {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "on" => Ok(Self::On),
+            "off" => Ok(Self::Off),
+            _ => Err(Error::Config("expected auto, on or off".into())),
+        }
+    }
+}
+
+impl fmt::Display for Encryption {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Auto => "auto",
+            Self::On => "on",
+            Self::Off => "off",
         })
     }
 }

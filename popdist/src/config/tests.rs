@@ -44,6 +44,11 @@ fn settings_survive_the_environment() {
     config.timeout = Duration::from_millis(1500);
     config.host_subnet = Some("10.0.0.0/8".parse().unwrap());
     config.launched = true;
+    config.encryption = super::Encryption::Off;
+    (
+        config.elasticity.is_open,
+        config.elasticity.healing_replicas,
+    ) = (true, Some(9));
     let pairs = config.variables().into_iter();
     let assignments: Vec<_> = pairs.map(|(n, value)| format!("{n}={value}")).collect();
     assert!(assignments.contains(&"POPDIST_REPLICA_INDEX_OFFSET=5".into()));

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, str::FromStr, time::Duration};
 
-use super::{Config, Scheduler, Secret, scheduler::Placement};
+use super::{Config, Elasticity, Scheduler, Secret, scheduler::Placement};
 use crate::{Error, Result, Topology};
 
 pub(super) const NUM_INSTANCES: &str = "POPDIST_NUM_INSTANCES";
@@ -12,11 +12,15 @@ pub(super) const NUM_LOCAL_INSTANCES: &str = "POPDIST_NUM_LOCAL_INSTANCES";
 pub(super) const LAUNCHED: &str = "POPDIST_LAUNCHED";
 pub(super) const GENERATION: &str = "POPDIST_GENERATION";
 const REPLACES: &str = "POPDIST_REPLACES";
+const OPEN: &str = "POPDIST_OPEN";
+const HEALING_REPLICAS: &str = "POPDIST_HEALING_REPLICAS";
+const MAY_LEAVE: &str = "POPDIST_MAY_LEAVE";
 const NUM_TOTAL_REPLICAS: &str = "POPDIST_NUM_TOTAL_REPLICAS";
 const NUM_IPUS_PER_REPLICA: &str = "POPDIST_NUM_IPUS_PER_REPLICA";
 const RENDEZVOUS: &str = "POPDIST_RENDEZVOUS";
 const SECRET: &str = "POPDIST_SECRET";
 const TRANSPORT: &str = "POPDIST_TRANSPORT";
+const ENCRYPT: &str = "POPDIST_ENCRYPT";
 const TIMEOUT: &str = "POPDIST_TIMEOUT";
 const COLLECTIVE_TIMEOUT: &str = "POPDIST_COLLECTIVE_TIMEOUT";
 const HOST_SUBNET: &str = "POPDIST_HOST_SUBNET";
@@ -89,10 +93,16 @@ impl Config {
         config.launched = Scheduler::find(variables) == Some(Scheduler::Poprun);
         if config.launched {
             config.replaces = variables.parsed(REPLACES)?;
+            config.elasticity = Elasticity {
+                is_open: variables.text(OPEN).is_some(),
+                healing_replicas: variables.parsed(HEALING_REPLICAS)?,
+                may_leave: variables.text(MAY_LEAVE).is_some(),
+            };
         }
         config.generation = placement.generation;
         config.secret = variables.text(SECRET).map(Secret::new);
         config.transport = variables.parsed(TRANSPORT)?.unwrap_or_default();
+        config.encryption = variables.parsed(ENCRYPT)?.unwrap_or_default();
         config.host_subnet = variables.parsed(HOST_SUBNET)?;
         config.rendezvous = variables
             .text(RENDEZVOUS)
@@ -133,12 +143,16 @@ impl Config {
         let seconds = |duration: Duration| duration.as_secs_f64().to_string();
         let secret = self.secret.as_ref().map_or("", Secret::expose);
         let subnet = self.host_subnet.map(|subnet| subnet.to_string());
-        let replaces = self.replaces.map(|instance| instance.to_string());
+        let optional = |number: Option<usize>| number.map_or(String::new(), |it| it.to_string());
         let texts = [
-            (REPLACES, replaces.unwrap_or_default()),
+            (REPLACES, optional(self.replaces)),
+            (OPEN, optional(self.elasticity.is_open.then_some(1))),
+            (HEALING_REPLICAS, optional(self.elasticity.healing_replicas)),
+            (MAY_LEAVE, optional(self.elasticity.may_leave.then_some(1))),
             (RENDEZVOUS, self.rendezvous.clone().unwrap_or_default()),
             (SECRET, secret.to_owned()),
             (TRANSPORT, self.transport.to_string()),
+            (ENCRYPT, self.encryption.to_string()),
             (TIMEOUT, seconds(self.timeout)),
             (COLLECTIVE_TIMEOUT, seconds(self.collective_timeout)),
             (HOST_SUBNET, subnet.unwrap_or_default()),

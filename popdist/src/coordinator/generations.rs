@@ -1,7 +1,8 @@
 //! Who belongs to a job that heals, from one generation to the next. No I/O happens here.
 //!
 //! A seat holds a *member*, a *newcomer* or nobody. A generation ends when a member is lost, or when
-//! the members come to admit a newcomer. The next one begins once every member has asked to rejoin.
+//! the members meet between two steps: to admit a newcomer, to let one of them leave, to move
+//! replicas or to pause. The next one begins once every member has asked to rejoin.
 
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ pub struct Policy {
     pub max_restarts: u32,
     /// When set, a lost instance is left out, down to this many. Otherwise it is replaced.
     pub shrink_to: Option<usize>,
+    /// Whether faster instances get more replicas.
+    pub balances: bool,
 }
 
 /// An instance that the job goes on without.
@@ -36,12 +39,18 @@ pub struct Loss {
     pub was_member: bool,
     /// Whether another process is to take its seat.
     pub is_replaced: bool,
+    /// Whether it costs no restart, because it was leaving anyway or had only just arrived.
+    pub is_free: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Decision {
     Tell(usize, ToInstance),
     Lose(Loss),
+    /// The seat's process leaves, as was asked.
+    Release(usize),
+    /// Every member has said that it heals.
+    Begin,
     /// These seats make up the next generation.
     Form(Vec<(usize, Standing)>),
     /// The job heals no more, so its newcomers will never be admitted.
@@ -78,6 +87,9 @@ struct Seat {
     role: Role,
     can_heal: bool,
     failed_starts: u8,
+    /// Its host has just arrived, and it has yet to begin a step.
+    is_guest: bool,
+    is_leaving: bool,
 }
 
 pub struct Generations {
@@ -90,6 +102,11 @@ pub struct Generations {
     is_on: bool,
     /// Whether a loss has ended this generation.
     is_regrouping: bool,
+    /// Whether a restart was counted for that.
+    is_paid: bool,
+    /// Whether no generation may begin.
+    is_paused: bool,
+    is_move_due: bool,
     /// How long members have waited for the others to rejoin or finish.
     waited: Duration,
     decisions: Vec<Decision>,
@@ -104,6 +121,9 @@ impl Generations {
             traits: None,
             is_on: false,
             is_regrouping: false,
+            is_paid: false,
+            is_paused: false,
+            is_move_due: false,
             waited: Duration::ZERO,
             decisions: Vec::new(),
         }
@@ -113,14 +133,28 @@ impl Generations {
         std::mem::take(&mut self.decisions)
     }
 
-    /// Every seat has met in the rendezvous, for the job's first program or a later one.
-    pub fn begin_round(&mut self) {
-        self.seats.fill(Seat::default());
+    /// The first `founders` seats have met in the rendezvous, for the job's first program or a later
+    /// one.
+    pub fn begin_round(&mut self, founders: usize) {
+        self.seats[..founders].fill(Seat::default());
         (self.traits, self.is_on) = (None, false);
     }
 
     pub fn is_regrouping(&self) -> bool {
         self.is_regrouping
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.is_on
+    }
+
+    /// Adds vacant seats, until there are `count`.
+    pub fn grow_to(&mut self, count: usize) {
+        let vacant = Seat {
+            role: Role::Vacant,
+            ..Seat::default()
+        };
+        self.seats.resize(self.seats.len().max(count), vacant);
     }
 
     pub fn members(&self) -> Vec<usize> {
@@ -149,14 +183,78 @@ impl Generations {
         is_wanted
     }
 
+    /// [`Self::expect`] for a host that has just arrived. Nothing that befalls such a newcomer
+    /// costs a restart.
+    pub fn invite(&mut self, seat: usize) -> bool {
+        let is_wanted = self.expect(seat);
+        self.seats[seat].is_guest |= is_wanted;
+        is_wanted
+    }
+
+    pub fn note_step(&mut self, seat: usize) {
+        self.seats[seat].is_guest &= self.is_newcomer(seat);
+    }
+
+    /// Lets a newcomer go now, and a member once the others can take over between two steps.
+    pub fn release(&mut self, seat: usize) {
+        if self.is_newcomer(seat) {
+            self.let_go(seat);
+        } else if !self.is_vacant(seat) {
+            self.seats[seat].is_leaving = true;
+            self.announce_changes();
+        }
+    }
+
+    /// While paused, the members wait between two steps.
+    pub fn pause(&mut self, is_paused: bool) {
+        if std::mem::replace(&mut self.is_paused, is_paused) != is_paused {
+            self.announce_changes();
+            self.review();
+        }
+    }
+
+    /// Has the members meet, so that the replicas are divided anew.
+    pub fn call_for_move(&mut self) {
+        self.is_move_due = true;
+        self.announce_changes();
+    }
+
+    /// Whether the members' times are those of a generation that is to go on.
+    pub fn is_steady(&self) -> bool {
+        self.is_on && !self.is_regrouping && !self.is_move_due && !self.is_paused
+    }
+
+    /// Returns whether the job goes on without the instance that has this complaint about its own
+    /// input. It does so for a guest, whose host must not bring the job down.
+    pub fn turn_away(&mut self, failure: Failure) -> bool {
+        let seat = failure.instance;
+        if self.is_newcomer(seat) {
+            self.vacate(seat);
+            self.report(failure, false, false, true);
+        } else if self.seats[seat].is_guest && self.can_spare(true) {
+            self.lose_member(failure, true);
+        } else {
+            return false;
+        }
+        true
+    }
+
     pub fn declare(&mut self, seat: usize, traits: Traits) {
         let known = self.traits.get_or_insert_with(|| traits.clone());
         if let Some(difference) = wording::difference(known, &traits) {
-            return self.turn_away(seat, &difference);
+            let message = format!("instance {seat} cannot take part in this job: {difference}");
+            let failure = Failure::new(FailureKind::BadInput, seat, message);
+            if !self.turn_away(failure.clone()) {
+                self.decisions.push(Decision::Fail(failure));
+            }
+            return;
         }
         self.seats[seat].can_heal = true;
         let is_ready = |seat: &Seat| seat.can_heal || !seat.role.is_member();
-        self.is_on = self.seats.iter().all(is_ready);
+        if !self.is_on && self.seats.iter().all(is_ready) {
+            self.is_on = true;
+            self.decisions.push(Decision::Begin);
+        }
     }
 
     pub fn rejoin(&mut self, seat: usize, standing: Standing) {
@@ -165,7 +263,7 @@ impl Generations {
             Role::Working | Role::Finishing => entry.role = Role::Rejoining(standing),
             Role::Starting => {
                 entry.role = Role::Ready;
-                self.announce_newcomers();
+                self.announce_changes();
             }
             _ => {}
         }
@@ -192,12 +290,14 @@ impl Generations {
 
     /// Returns whether the job goes on without the instance that `failure` names.
     pub fn lose(&mut self, failure: Failure) -> bool {
-        match self.seats.get(failure.instance).map(|seat| seat.role) {
-            None => return false,
-            Some(Role::Vacant) => {}
-            Some(Role::Starting | Role::Ready) => self.lose_newcomer(failure),
-            Some(_) if !self.can_spare_a_member() => return false,
-            Some(_) => self.lose_member(failure),
+        let Some(seat) = self.seats.get(failure.instance) else {
+            return false;
+        };
+        match (seat.role, seat.is_leaving) {
+            (Role::Vacant, _) => {}
+            (Role::Starting | Role::Ready, _) => self.lose_newcomer(failure),
+            (_, is_free) if !self.can_spare(is_free) => return false,
+            (_, is_free) => self.lose_member(failure, is_free),
         }
         true
     }
@@ -210,21 +310,25 @@ impl Generations {
         (!missing.is_empty()).then_some((self.waited, missing))
     }
 
-    fn can_spare_a_member(&self) -> bool {
+    /// Whether the job can go on with one member less.
+    fn can_spare(&self, is_free: bool) -> bool {
         let Policy {
             restarts,
             max_restarts,
             shrink_to,
+            ..
         } = self.policy;
         self.is_on
-            && (self.is_regrouping || restarts < max_restarts)
+            && (is_free || self.is_paid || restarts < max_restarts)
             && self.seats_that(Role::is_member).count() > shrink_to.unwrap_or(1)
     }
 
-    fn lose_member(&mut self, failure: Failure) {
+    fn lose_member(&mut self, failure: Failure, is_free: bool) {
         self.vacate(failure.instance);
-        if !std::mem::replace(&mut self.is_regrouping, true) {
+        if !is_free && !std::mem::replace(&mut self.is_paid, true) {
             self.policy.restarts += 1;
+        }
+        if !std::mem::replace(&mut self.is_regrouping, true) {
             self.waited = Duration::ZERO;
             for seat in self.members() {
                 let entry = &mut self.seats[seat];
@@ -235,42 +339,43 @@ impl Generations {
                 }
             }
         }
-        self.report(failure, true, self.policy.shrink_to.is_none());
+        let is_replaced = !is_free && self.policy.shrink_to.is_none();
+        self.report(failure, true, is_replaced, is_free);
         self.review();
     }
 
     fn lose_newcomer(&mut self, failure: Failure) {
+        let is_free = self.seats[failure.instance].is_guest;
         self.vacate(failure.instance);
         let failed_starts = &mut self.seats[failure.instance].failed_starts;
-        *failed_starts += 1;
-        let is_replaced =
-            *failed_starts < FAILED_STARTS_MAX && self.policy.restarts < self.policy.max_restarts;
+        *failed_starts = failed_starts.saturating_add(1);
+        let is_replaced = !is_free
+            && *failed_starts < FAILED_STARTS_MAX
+            && self.policy.restarts < self.policy.max_restarts;
         self.policy.restarts += u32::from(is_replaced);
-        self.report(failure, false, is_replaced);
+        self.report(failure, false, is_replaced, is_free);
     }
 
-    fn turn_away(&mut self, seat: usize, difference: &str) {
-        let message = format!("instance {seat} cannot take part in this job: {difference}");
-        let failure = Failure::new(FailureKind::BadInput, seat, message);
-        if self.is_newcomer(seat) {
-            self.vacate(seat);
-            self.report(failure, false, false);
-        } else {
-            self.decisions.push(Decision::Fail(failure));
-        }
+    fn let_go(&mut self, seat: usize) {
+        self.vacate(seat);
+        self.decisions.push(Decision::Release(seat));
     }
 
     fn vacate(&mut self, seat: usize) {
-        let entry = &mut self.seats[seat];
-        (entry.role, entry.can_heal) = (Role::Vacant, false);
+        self.seats[seat] = Seat {
+            role: Role::Vacant,
+            failed_starts: self.seats[seat].failed_starts,
+            ..Seat::default()
+        };
     }
 
-    fn report(&mut self, failure: Failure, was_member: bool, is_replaced: bool) {
+    fn report(&mut self, failure: Failure, was_member: bool, is_replaced: bool, is_free: bool) {
         self.decisions.push(Decision::Lose(Loss {
             failure,
             restarts: self.policy.restarts,
             was_member,
             is_replaced,
+            is_free,
         }));
     }
 
@@ -320,6 +425,19 @@ impl Generations {
         };
         // State can be passed on only if all stand at the same boundary between two steps.
         let admits = matches!(first, Standing::Admits(_)) && holders.all(|other| other == first);
+        let is_heir = |&(seat, standing): &(usize, Standing)| {
+            standing != Standing::Empty && !self.seats[seat].is_leaving
+        };
+        if admits && members.iter().any(is_heir) {
+            for (seat, _) in
+                Vec::from_iter(members.extract_if(.., |it| self.seats[it.0].is_leaving))
+            {
+                self.let_go(seat);
+            }
+        }
+        if self.is_paused {
+            return;
+        }
         members.retain(|&(index, standing)| {
             let seat = &mut self.seats[index];
             seat.role = Role::Ready;
@@ -328,10 +446,11 @@ impl Generations {
             }
             seat.role == Role::Working
         });
-        (self.is_regrouping, self.waited) = (false, Duration::ZERO);
+        (self.is_regrouping, self.is_paid, self.is_move_due) = (false, false, false);
+        self.waited = Duration::ZERO;
         self.number += 1;
         self.decisions.push(Decision::Form(members));
-        self.announce_newcomers();
+        self.announce_changes();
     }
 
     fn end(&mut self) {
@@ -345,8 +464,12 @@ impl Generations {
         self.decisions.push(Decision::End);
     }
 
-    fn announce_newcomers(&mut self) {
-        if self.seats_that(|role| role == Role::Ready).next().is_some() {
+    fn announce_changes(&mut self) {
+        let leaves = |seat: usize| self.seats[seat].is_leaving;
+        let members = || self.seats_that(Role::is_member);
+        let can_one_leave = members().any(leaves) && !members().all(leaves);
+        let has_newcomer = self.seats_that(|role| role == Role::Ready).next().is_some();
+        if has_newcomer || can_one_leave || self.is_paused || self.is_move_due {
             let working: Vec<_> = self.seats_that(|role| role == Role::Working).collect();
             let tell = |seat| Decision::Tell(seat, ToInstance::Awaited);
             self.decisions.extend(working.into_iter().map(tell));

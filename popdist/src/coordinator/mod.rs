@@ -23,6 +23,7 @@
 //! # }
 //! ```
 
+mod balance;
 mod generations;
 mod roster;
 mod server;
@@ -44,7 +45,7 @@ pub(crate) use self::state::State;
 pub(crate) use self::{state::NOTICE_AFTER, wording::seconds};
 use crate::{
     Config, Error, Failure, Result, Secret,
-    net::{Address, Listener},
+    net::{Address, Credentials, Listener},
     protocol::handshake::Key,
 };
 
@@ -74,6 +75,25 @@ pub enum Event {
         admitted: Vec<usize>,
         /// The step at which the last one ended, if the program counts steps.
         step: Option<u64>,
+        /// Each member, and how many replicas it holds.
+        shares: Vec<(usize, usize)>,
+    },
+    /// An instance has said that its program is going to heal.
+    WillHeal,
+    /// Every instance has reached the part of its program that heals.
+    HealingBegan {
+        /// The job's replica count.
+        replicas: usize,
+    },
+    /// An instance whose host may leave has had a signal to stop.
+    WantsToLeave {
+        /// Its index.
+        instance: usize,
+    },
+    /// The job goes on without an instance that was [released](Coordinator::release).
+    Left {
+        /// Its index.
+        instance: usize,
     },
     /// The job heals no more, so its newcomers must be ended.
     HealingEnded,
@@ -112,7 +132,7 @@ impl Coordinator {
         tasks.spawn(server.clone().keep_time());
         let serving = server.clone();
         tasks.spawn(listener.serve(
-            rendezvous_key(config),
+            rendezvous_credentials(config),
             config.topology.num_instances(),
             move |socket| serving.clone().serve(socket),
         ));
@@ -162,6 +182,33 @@ impl Coordinator {
         self.server.update(|state| state.expect(instance))
     }
 
+    /// [`expect`](Self::expect) for a host that has arrived, whose index may be a new one. If its
+    /// newcomer fails, that costs no restart.
+    pub fn invite(&self, instance: usize) -> bool {
+        self.server.update(|state| state.invite(instance))
+    }
+
+    /// Lets a newcomer go at once, and a member between two steps, with an [`Event::Left`]. If the
+    /// member is lost before then, that costs no restart.
+    pub fn release(&self, instance: usize) {
+        self.server.update(|state| state.release(instance));
+    }
+
+    /// Has the members wait, between two steps or after a loss, or lets them go on.
+    pub fn pause(&self, is_paused: bool) {
+        self.server.update(|state| state.pause(is_paused));
+    }
+
+    /// Tells the instances that the signal on its way is meant for the whole job, and ends a pause.
+    pub fn announce_stop(&self) {
+        self.server.update(|state| state.announce_stop());
+    }
+
+    /// Whether the program is in the part that heals.
+    pub fn is_healing(&self) -> bool {
+        self.server.update(|state| state.is_healing())
+    }
+
     /// The latest step that this generation is known to have begun.
     pub fn step(&self) -> Option<u64> {
         self.server.update(|state| state.step())
@@ -195,8 +242,11 @@ pub(crate) fn job_key(config: &Config) -> Key {
     Key::new(config.secret.as_ref().map_or("", Secret::expose).as_bytes())
 }
 
-pub(crate) fn rendezvous_key(config: &Config) -> Key {
-    job_key(config).derive(format!("rendezvous {}", config.generation).as_bytes())
+pub(crate) fn rendezvous_credentials(config: &Config) -> Credentials {
+    Credentials {
+        key: job_key(config).derive(format!("rendezvous {}", config.generation).as_bytes()),
+        encryption: config.encryption,
+    }
 }
 
 pub(crate) fn missing_secret() -> Error {

@@ -1,7 +1,7 @@
 //! Connects the coordinator's state machine to sockets and a clock.
 
 use std::{
-    io::Write,
+    io::{self, Write},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -13,12 +13,12 @@ use super::{
     state::{Output, State},
 };
 use crate::{
-    Config, Error, FailureKind, Result,
+    Config, Error, Failure, FailureKind, Result,
     config::random_bytes,
     framing,
     mutex::lock,
     net::Socket,
-    protocol::message::{Join, ToInstance},
+    protocol::message::{Join, ToCoordinator, ToInstance},
 };
 
 const TICK: Duration = Duration::from_millis(50);
@@ -108,7 +108,16 @@ impl Server {
             return;
         }
         let read = async {
-            while let Ok(message) = socket.receive().await {
+            loop {
+                let message = match socket.receive().await {
+                    Ok(message) => message,
+                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                        let message = format!("{error} from instance {index} to its coordinator");
+                        let failure = Failure::new(FailureKind::Error, index, message);
+                        ToCoordinator::Fail(failure)
+                    }
+                    Err(_) => break,
+                };
                 let mut inner = lock(&self.inner);
                 if inner.is_current(index, &connection) {
                     inner.state.message(index, message);
@@ -124,7 +133,7 @@ impl Server {
         let write = async {
             while let Some(outgoing) = queue.recv().await {
                 if let Outgoing::Frame(frame) = outgoing {
-                    socket.write_all(&frame).await.ok();
+                    socket.send_frame(&frame).await.ok();
                 }
             }
         };
@@ -145,6 +154,8 @@ impl Server {
         let index = join.index;
         let outcome = inner.state.join(join);
         if outcome.is_ok() {
+            let seats = inner.outboxes.len().max(index + 1);
+            inner.outboxes.resize(seats, None);
             inner.outboxes[index] = Some(outbox);
         }
         self.dispatch(&mut inner);
@@ -154,6 +165,10 @@ impl Server {
     fn dispatch(&self, inner: &mut Inner) {
         for output in inner.state.take_outputs() {
             let (outboxes, message) = match output {
+                // A seat that was added has no outbox until its process has joined.
+                Output::To(index, _) | Output::HangUp(index) if index >= inner.outboxes.len() => {
+                    continue;
+                }
                 Output::To(index, message) => (&inner.outboxes[index..=index], message),
                 Output::All(message) => (&inner.outboxes[..], message),
                 Output::HangUp(index) => {

@@ -16,8 +16,7 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use super::{Address, Descriptor, Socket, socket::FLAGS};
-use crate::protocol::handshake::Key;
+use super::{Address, Credentials, Descriptor, Socket, socket::FLAGS};
 
 /// How many connections may be in the handshake, beyond those that the job needs. The oldest is
 /// dropped to make room for a new one, so idle strangers cannot use up the descriptors or delay the
@@ -59,7 +58,7 @@ impl Listener {
     }
 
     /// Runs `serve` on each proven connection. Dropping the future closes them all.
-    pub async fn serve<F>(self, key: Key, expected: usize, serve: impl Fn(Socket) -> F)
+    pub async fn serve<F>(self, ours: Credentials, expected: usize, serve: impl Fn(Socket) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
@@ -82,7 +81,7 @@ impl Listener {
                     }
                     match accepted {
                         Ok(descriptor) => {
-                            oldest_first.push_back(handshakes.spawn(admit(descriptor, key.clone())));
+                            oldest_first.push_back(handshakes.spawn(admit(descriptor, ours.clone())));
                             tokio::task::yield_now().await;
                         }
                         // Descriptors have run out.
@@ -104,9 +103,9 @@ impl Listener {
     }
 }
 
-async fn admit(descriptor: Descriptor, key: Key) -> io::Result<Socket> {
-    let socket = Socket::new(descriptor)?;
-    socket.authenticate_as_listener(&key).await?;
+async fn admit(descriptor: Descriptor, ours: Credentials) -> io::Result<Socket> {
+    let mut socket = Socket::new(descriptor)?;
+    socket.authenticate_as_listener(&ours).await?;
     Ok(socket)
 }
 
@@ -118,7 +117,7 @@ mod tests {
     async fn both_ends_of_a_loopback_connection_start_with_reno() -> io::Result<()> {
         let listener = Listener::bind(&Address::Tcp((Ipv4Addr::LOCALHOST, 0).into()))?;
         let dialled = Socket::connect(&Address::Tcp(listener.tcp_address().unwrap())).await?;
-        for end in [dialled.into_descriptor(), listener.accept().await?] {
+        for end in [dialled.into_parts().0, listener.accept().await?] {
             assert_eq!(sockopt::tcp_congestion(&end)?, "reno");
         }
         Ok(())

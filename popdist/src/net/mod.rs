@@ -1,7 +1,8 @@
-//! Sockets for the control plane: listening, dialling and proving the secret.
+//! Sockets for the control plane: listening, dialling and proving the secret. This is public for
+//! the launcher, and not part of the stable API.
 
 mod address;
-pub mod fork;
+pub(crate) mod fork;
 mod listener;
 mod socket;
 
@@ -12,23 +13,23 @@ use tokio::task::JoinSet;
 pub use self::{
     address::{Address, local_addresses},
     listener::Listener,
-    socket::{Descriptor, Socket},
+    socket::{Credentials, Descriptor, Socket},
 };
-use crate::protocol::handshake::Key;
+pub use crate::protocol::handshake::Key;
 
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(50);
 
-/// Returns the first of `addresses` at which a listener proves `key`.
+/// Returns the first of `addresses` at which a listener proves that it has our key.
 ///
 /// Trying them all is what copes with interfaces that lead nowhere, or back to this host.
-pub async fn dial(addresses: &[Address], key: &Key) -> io::Result<Socket> {
+pub async fn dial(addresses: &[Address], ours: &Credentials) -> io::Result<Socket> {
     let mut attempts = JoinSet::new();
     let mut untried = addresses.iter().cloned().peekable();
     let mut error = io::Error::other("no address to try");
     loop {
         if let Some(address) = untried.next() {
-            attempts.spawn(dial_one(address, key.clone()));
+            attempts.spawn(dial_one(address, ours.clone()));
         }
         let outcome = tokio::select! {
             outcome = attempts.join_next() => outcome,
@@ -47,11 +48,11 @@ pub async fn dial(addresses: &[Address], key: &Key) -> io::Result<Socket> {
     }
 }
 
-async fn dial_one(address: Address, key: Key) -> io::Result<Socket> {
+async fn dial_one(address: Address, ours: Credentials) -> io::Result<Socket> {
     let mut retries = 5;
     loop {
-        let socket = Socket::connect(&address).await?;
-        match socket.authenticate_as_dialler(&key).await {
+        let mut socket = Socket::connect(&address).await?;
+        match socket.authenticate_as_dialler(&ours).await {
             // A listener that is flooded by strangers drops its oldest handshakes.
             Err(error) if error.kind() != io::ErrorKind::PermissionDenied && retries > 0 => {
                 retries -= 1;

@@ -20,9 +20,13 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{Address, fork::CloseOnFork};
 use crate::{
+    Encryption,
     config::random_bytes,
     framing,
-    protocol::handshake::{self, Greeting, Key, Proof, Refusal, Role},
+    protocol::{
+        handshake::{self, Handshake, Key, Refusal},
+        records::{Cipher, HEAD_BYTES, PAYLOAD_BYTES_MAX, record_bytes},
+    },
 };
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -34,7 +38,7 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
-    pub(super) fn new(owned: OwnedFd) -> Self {
+    pub(crate) fn new(owned: OwnedFd) -> Self {
         Self {
             _watch: CloseOnFork::new(owned.as_raw_fd()),
             owned,
@@ -81,7 +85,17 @@ impl AsRawFd for Descriptor {
     }
 }
 
-pub struct Socket(AsyncFd<Descriptor>);
+/// What one end brings to a handshake.
+#[derive(Clone)]
+pub struct Credentials {
+    pub key: Key,
+    pub encryption: Encryption,
+}
+
+pub struct Socket {
+    io: AsyncFd<Descriptor>,
+    cipher: Option<Cipher>,
+}
 
 impl Socket {
     pub(super) fn new(descriptor: Descriptor) -> io::Result<Self> {
@@ -92,7 +106,7 @@ impl Socket {
             let problem = "it belongs to another user";
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
         }
-        descriptor.register().map(Self)
+        descriptor.register().map(|io| Self { io, cipher: None })
     }
 
     pub(super) async fn connect(address: &Address) -> io::Result<Self> {
@@ -107,61 +121,125 @@ impl Socket {
             }
         }
         let socket = Self::new(descriptor)?;
-        socket.0.writable().await?.retain_ready();
-        sockopt::socket_error(&socket.0)??;
+        socket.io.writable().await?.retain_ready();
+        sockopt::socket_error(&socket.io)??;
         // Dialling a free local port can end in a connection to oneself.
-        if net::getpeername(&socket.0)? == Some(net::getsockname(&socket.0)?) {
+        if net::getpeername(&socket.io)? == Some(net::getsockname(&socket.io)?) {
             return Err(Errno::CONNREFUSED.into());
         }
         Ok(socket)
     }
 
     pub fn tcp_address(&self) -> Option<SocketAddr> {
-        self.0.get_ref().tcp_address()
+        self.io.get_ref().tcp_address()
     }
 
-    pub fn into_descriptor(self) -> Descriptor {
-        self.0.into_inner()
+    /// The address of the other end, over TCP.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        net::getpeername(&self.io).ok()??.try_into().ok()
     }
 
-    pub(super) async fn authenticate_as_dialler(&self, key: &Key) -> io::Result<()> {
-        let theirs: Greeting = self.read_array().await?;
-        handshake::check_greeting(&theirs).map_err(refused)?;
-        let ours = handshake::greeting(random_bytes()?);
-        let proof = key.prove(Role::Dialler, &theirs, &ours);
-        self.write_all(&[ours, proof].concat()).await?;
-        let proof: Proof = self.read_array().await?;
-        key.verify(Role::Listener, &theirs, &ours, &proof)
-            .map_err(refused)
+    pub(crate) fn into_parts(self) -> (Descriptor, Option<Cipher>) {
+        (self.io.into_inner(), self.cipher)
     }
 
-    pub(super) async fn authenticate_as_listener(&self, key: &Key) -> io::Result<()> {
-        let ours = handshake::greeting(random_bytes()?);
-        self.write_all(&ours).await?;
-        let theirs: Greeting = self.read_array().await?;
-        let proof: Proof = self.read_array().await?;
-        let verdict = key.verify(Role::Dialler, &ours, &theirs, &proof);
-        // A stranger gets zeros: a clear refusal, and nothing to guess the secret from.
-        let proof = verdict.map(|()| key.prove(Role::Listener, &ours, &theirs));
-        self.write_all(&proof.unwrap_or_default()).await?;
-        verdict.map_err(refused)
+    /// Ends the connection, for whoever else holds this socket too.
+    pub fn shut_down(&self) {
+        net::shutdown(&self.io, net::Shutdown::Both).ok();
     }
 
+    fn wants_encryption(&self, encryption: Encryption) -> bool {
+        let Some(own) = self.tcp_address().map(|it| it.ip().to_canonical()) else {
+            return false;
+        };
+        let peer = self.peer_address().map(|it| it.ip().to_canonical());
+        match encryption {
+            Encryption::Auto => !peer.is_some_and(|peer| peer.is_loopback() || peer == own),
+            Encryption::On => true,
+            Encryption::Off => false,
+        }
+    }
+
+    pub(super) async fn authenticate_as_dialler(&mut self, ours: &Credentials) -> io::Result<()> {
+        let (greeting, encrypts) = (
+            self.read_array().await?,
+            self.wants_encryption(ours.encryption),
+        );
+        let mut handshake = Handshake::of_dialler(&ours.key, &greeting, encrypts)?;
+        self.write_all(&handshake.prove()?).await?;
+        handshake.verify(&self.read_array().await?)?;
+        self.cipher = handshake.finish();
+        Ok(())
+    }
+
+    pub(super) async fn authenticate_as_listener(&mut self, ours: &Credentials) -> io::Result<()> {
+        let greeting = handshake::greeting(random_bytes()?);
+        self.write_all(&greeting).await?;
+        let (proof, encrypts) = (
+            self.read_array().await?,
+            self.wants_encryption(ours.encryption),
+        );
+        let mut handshake = Handshake::of_listener(&ours.key, &greeting, encrypts);
+        let answer = handshake.verify(&proof).and_then(|()| handshake.prove());
+        self.write_all(&answer.unwrap_or(handshake::REFUSAL))
+            .await?;
+        answer?;
+        self.cipher = handshake.finish();
+        Ok(())
+    }
+
+    /// Only one task may send at a time.
     pub async fn send(&self, message: &impl Serialize) -> io::Result<()> {
-        self.write_all(&framing::frame(message)).await
+        self.send_frame(&framing::frame(message)).await
+    }
+
+    pub async fn send_frame(&self, frame: &[u8]) -> io::Result<()> {
+        let Some(cipher) = &self.cipher else {
+            return self.write_all(frame).await;
+        };
+        for payload in frame.chunks(PAYLOAD_BYTES_MAX) {
+            let mut record = vec![0; record_bytes(payload.len())];
+            cipher.seal(payload, &mut record);
+            self.write_all(&record).await?;
+        }
+        Ok(())
     }
 
     /// Reads one message. Dropping the future halfway loses the bytes that it has read.
+    ///
+    /// An error of the kind `InvalidData` means that bytes were changed on the way.
     pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
-        let mut body = vec![0; framing::body_length(self.read_array().await?)?];
-        self.read_exact(&mut body).await?;
-        framing::parse(&body)
+        let Some(cipher) = &self.cipher else {
+            let mut body = vec![0; framing::body_length(self.read_array().await?)?];
+            self.read_exact(&mut body).await?;
+            return framing::parse(&body);
+        };
+        let mut frame = Vec::new();
+        loop {
+            frame.extend(self.read_record(cipher).await?);
+            if let Some((&prefix, body)) = frame.split_first_chunk()
+                && body.len() >= framing::body_length(prefix)?
+            {
+                return framing::parse(body);
+            }
+        }
     }
 
-    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+    async fn read_record(&self, cipher: &Cipher) -> io::Result<Vec<u8>> {
+        let tampered = |cause| io::Error::new(io::ErrorKind::InvalidData, cause);
+        let head: [u8; HEAD_BYTES] = self.read_array().await?;
+        let mut body = vec![0; cipher.open_head(&head).map_err(tampered)?];
+        self.read_exact(&mut body).await?;
+        let mut payload = vec![0; body.len()];
+        let length = cipher.open(&body, &mut payload).map_err(tampered)?;
+        payload.truncate(length);
+        Ok(payload)
+    }
+
+    async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let send = |socket: &Descriptor| Ok(net::send(socket, bytes, SendFlags::NOSIGNAL)?);
-            bytes = &bytes[self.0.async_io(Interest::WRITABLE, send).await?..];
+            bytes = &bytes[self.io.async_io(Interest::WRITABLE, send).await?..];
         }
         Ok(())
     }
@@ -177,7 +255,7 @@ impl Socket {
             net::sendmsg(socket, &byte, &mut control, SendFlags::NOSIGNAL)?;
             Ok(())
         };
-        self.0.async_io(Interest::WRITABLE, send).await
+        self.io.async_io(Interest::WRITABLE, send).await
     }
 
     pub async fn receive_file(&self) -> io::Result<OwnedFd> {
@@ -193,7 +271,7 @@ impl Socket {
             });
             file.ok_or_else(|| io::Error::other("no file arrived"))
         };
-        self.0.async_io(Interest::READABLE, receive).await
+        self.io.async_io(Interest::READABLE, receive).await
     }
 
     async fn read_array<const N: usize>(&self) -> io::Result<[u8; N]> {
@@ -205,7 +283,7 @@ impl Socket {
     async fn read_exact(&self, mut bytes: &mut [u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let read = |socket: &Descriptor| Ok(rustix::io::read(socket, &mut *bytes)?);
-            match self.0.async_io(Interest::READABLE, read).await? {
+            match self.io.async_io(Interest::READABLE, read).await? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => bytes = &mut bytes[count..],
             }
@@ -214,6 +292,8 @@ impl Socket {
     }
 }
 
-fn refused(refusal: Refusal) -> io::Error {
-    io::Error::new(io::ErrorKind::PermissionDenied, refusal)
+impl From<Refusal> for io::Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::new(io::ErrorKind::PermissionDenied, refusal)
+    }
 }

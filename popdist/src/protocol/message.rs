@@ -2,7 +2,7 @@
 //!
 //! They name an instance by its *seat*, which is the index with which the launcher started it.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -92,6 +92,8 @@ pub struct Member {
     pub seat: usize,
     pub first_on_host: usize,
     pub standing: Standing,
+    /// How many it holds.
+    pub replicas: usize,
 }
 
 /// What an instance brings to a new generation.
@@ -147,6 +149,12 @@ pub enum ToCoordinator {
     Finish,
     /// The instance cannot heal what has happened, for this reason.
     Abandon(String),
+    /// The program is going to heal, and takes the replica count of one that does.
+    WillHeal,
+    /// The time that its replicas have taken over this many steps, since it last said so.
+    Worked(Duration, u32),
+    /// The instance has had a signal to stop.
+    WantsToLeave,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -163,10 +171,14 @@ pub enum ToInstance {
     Newcomer,
     /// This generation has ended, for this reason.
     Regroup(String),
-    /// A newcomer is ready to be admitted.
+    /// The members or their shares are to change, so all should meet between two steps.
     Awaited,
     /// Every member has sent `Finish`.
     Finished,
+    /// The job goes on without this instance, as was asked.
+    Left,
+    /// The whole job has been told to stop.
+    Stopping,
 }
 
 /// The dialler's first message on a channel between instances.

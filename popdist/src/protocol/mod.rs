@@ -3,3 +3,4 @@
 pub mod call;
 pub mod handshake;
 pub mod message;
+pub mod records;

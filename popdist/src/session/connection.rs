@@ -3,10 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     io,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -15,6 +12,7 @@ use tokio::{sync::mpsc::UnboundedReceiver, task::JoinSet};
 use super::{
     Status,
     command::{Applicant, Command, Entry},
+    gauges::Gauges,
     mesh::{Listeners, Mesh},
 };
 use crate::{
@@ -33,8 +31,7 @@ pub struct Connection<'a> {
     listeners: RefCell<Option<Listeners>>,
     accepting: RefCell<JoinSet<()>>,
     has_joined: Cell<bool>,
-    /// The step that the program has begun, or 0.
-    step: &'a AtomicU64,
+    gauges: &'a Gauges,
     told_step: Cell<u64>,
     /// How long the coordinator has said nothing.
     silence: Cell<Duration>,
@@ -46,7 +43,7 @@ impl<'a> Connection<'a> {
         config: &'a Config,
         applicant: Applicant,
         listeners: Listeners,
-        step: &'a AtomicU64,
+        gauges: &'a Gauges,
     ) -> Self {
         Self {
             socket,
@@ -55,7 +52,7 @@ impl<'a> Connection<'a> {
             listeners: RefCell::new(Some(listeners)),
             accepting: RefCell::default(),
             has_joined: Cell::new(false),
-            step,
+            gauges,
             told_step: Cell::default(),
             silence: Cell::default(),
         }
@@ -99,6 +96,8 @@ impl<'a> Connection<'a> {
                 }
                 ToInstance::Pong(token) => status.update(|n| n.pongs = n.pongs.max(token)),
                 ToInstance::Goodbye => return Ok(true),
+                ToInstance::Left => self.answer(Err(Error::Left)),
+                ToInstance::Stopping => self.gauges.is_stopping.store(true, Ordering::Relaxed),
                 _ if !is_inside => {}
                 ToInstance::Lost(seat) => status.update(|state| state.lost.push(seat)),
                 ToInstance::Regroup(reason) => status.regroup(reason),
@@ -115,6 +114,7 @@ impl<'a> Connection<'a> {
         };
         self.has_joined.set(true);
         self.told_step.take();
+        self.gauges.take_work();
         let entry = topology_in(&roster.membership, self.config).map(|topology| {
             let config = Config {
                 topology,
@@ -152,7 +152,7 @@ impl<'a> Connection<'a> {
 
     /// The step goes ahead of other messages, so that counting steps wakes nobody.
     pub async fn tell(&self, message: ToCoordinator) {
-        let step = self.step.load(Ordering::Relaxed);
+        let step = self.gauges.step.load(Ordering::Relaxed);
         if self.told_step.replace(step) != step {
             self.socket.send(&ToCoordinator::Step(step)).await.ok();
         }
@@ -202,6 +202,9 @@ impl<'a> Connection<'a> {
                 command = commands.recv() => command,
                 _ = heartbeat.tick() => {
                     self.watch_coordinator(period);
+                    if let Some((time, steps)) = self.gauges.take_work() {
+                        self.tell(ToCoordinator::Worked(time, steps)).await;
+                    }
                     Some(Command::Tell(ToCoordinator::Ping(0)))
                 }
             };
@@ -242,10 +245,11 @@ impl<'a> Connection<'a> {
 fn topology_in(membership: &Membership, config: &Config) -> Result<Topology> {
     let (first, members) = (config.topology, &membership.members);
     let index = members.partition_point(|member| member.seat < config.seat());
-    let topology = Topology::new(members.len(), first.num_total_replicas(), index)?
-        .with_ipus_per_replica(first.num_ipus_per_replica())?;
+    let shares = Vec::from_iter(members.iter().map(|member| member.replicas));
+    let topology =
+        Topology::of_shares(&shares, index)?.with_ipus_per_replica(first.num_ipus_per_replica())?;
     // Only our launcher is sure to give each host consecutive seats, and only it loses any.
-    if members.len() == first.num_instances() {
+    if !config.launched {
         return topology.with_host(first.local_instance_index(), first.num_local_instances());
     }
     let on_this_host = |up_to: usize| {

@@ -1,15 +1,13 @@
 //! The control thread: joins the job, then serves it until the instance leaves.
 
-use std::{
-    sync::{Arc, atomic::AtomicU64},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{
     command::{Applicant, Command},
     connection::Connection,
+    gauges::Gauges,
     mesh::Listeners,
     rendezvous::{Rendezvous, this_machine},
 };
@@ -23,14 +21,14 @@ use crate::{
 pub fn spawn(
     config: &Config,
     applicant: Applicant,
-    step: Arc<AtomicU64>,
+    gauges: Arc<Gauges>,
     commands: UnboundedReceiver<Command>,
 ) -> Result<()> {
     let rendezvous = Rendezvous::new(config)?;
     let mut control = Control {
         config: config.clone(),
         applicant,
-        step,
+        gauges,
         commands,
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -54,7 +52,7 @@ pub fn spawn(
 struct Control {
     config: Config,
     applicant: Applicant,
-    step: Arc<AtomicU64>,
+    gauges: Arc<Gauges>,
     commands: UnboundedReceiver<Command>,
 }
 
@@ -118,7 +116,7 @@ impl Control {
         };
         socket.send(&join).await.ok();
         let applicant = self.applicant.clone();
-        let connection = Connection::new(socket, &self.config, applicant, listeners, &self.step);
+        let connection = Connection::new(socket, &self.config, applicant, listeners, &self.gauges);
         let mut listening = std::pin::pin!(connection.listen());
         let mut speaking = std::pin::pin!(connection.speak(&mut self.commands));
         tokio::select! {

@@ -1,6 +1,6 @@
 //! What an instance asks of the coordinator in order to heal.
 
-use std::sync::atomic::Ordering;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use super::{Session, TICK, command::Command};
 use crate::{
@@ -15,7 +15,20 @@ impl Session {
     }
 
     pub fn begin_step(&self, step: u64) {
-        self.link.step.store(step, Ordering::Relaxed);
+        self.link.gauges.step.store(step, Ordering::Relaxed);
+    }
+
+    pub fn record_work(&self, time: Duration) {
+        self.link.gauges.add_step_of(time);
+    }
+
+    pub fn ask_to_leave(&self) -> bool {
+        let is_stopping = self.link.gauges.is_stopping.load(Ordering::Relaxed);
+        let may_leave = self.config.elasticity.may_leave && !is_stopping;
+        if may_leave && !self.link.has_asked_to_leave.swap(true, Ordering::Relaxed) {
+            self.tell(ToCoordinator::WantsToLeave);
+        }
+        may_leave
     }
 
     /// Leaves this generation, and waits for the next that has this instance as a member.

@@ -24,12 +24,12 @@ use crate::{
     config::random_bytes,
     coordinator::job_key,
     mutex::lock,
-    net::{self, Address, Listener, Socket, local_addresses, sleep_while_running},
+    net::{self, Address, Credentials, Listener, Socket, local_addresses, sleep_while_running},
     protocol::{
         handshake::Key,
         message::{Answer, Endpoint, Hello, Peer, Roster},
     },
-    transport::{Channel, Mapping, ShmChannel, TcpChannel},
+    transport::{Channel, Mapping, SealedChannel, ShmChannel, TcpChannel},
 };
 
 /// What a channel between neighbours holds each way: a whole wave, with room to spare.
@@ -73,7 +73,7 @@ impl Listeners {
 fn interfaces(config: &Config, control: Option<IpAddr>) -> Result<(IpAddr, Vec<IpAddr>)> {
     let loopback = control.filter(IpAddr::is_loopback);
     let loopback = loopback.unwrap_or(Ipv4Addr::LOCALHOST.into());
-    if !config.topology.spans_hosts() {
+    if !config.topology.spans_hosts() && !config.elasticity.is_open {
         return Ok((loopback, vec![loopback]));
     }
     let mut addresses = local_addresses();
@@ -135,8 +135,9 @@ impl Mesh {
             has_fallen_back: AtomicBool::new(false),
         });
         for listener in [listeners.tcp, listeners.unix] {
-            let (key, expected, mesh) = (mesh.key_of(mesh.index()), mesh.peers.len(), mesh.clone());
-            tasks.spawn(listener.serve(key, expected, move |socket| {
+            let ours = mesh.credentials_for(mesh.index());
+            let (expected, mesh) = (mesh.peers.len(), mesh.clone());
+            tasks.spawn(listener.serve(ours, expected, move |socket| {
                 let mesh = mesh.clone();
                 // A dialler that gets no answer tries TCP or reports the failure.
                 async move { drop(mesh.accept(socket).await) }
@@ -236,12 +237,12 @@ impl Mesh {
         socket.send_file(file.as_fd()).await?;
         drop(file);
         await_answer(&socket).await?;
-        let channel = ShmChannel::new(memory, socket.into_descriptor(), true)?;
+        let channel = ShmChannel::new(memory, socket.into_parts().0, true)?;
         Ok(Box::new(Channel::Shm(channel)))
     }
 
     async fn greet(&self, addresses: &[Address], lane: u64, peer: usize) -> io::Result<Socket> {
-        let socket = net::dial(addresses, &self.key_of(peer)).await?;
+        let socket = net::dial(addresses, &self.credentials_for(peer)).await?;
         let from = self.index();
         socket.send(&Hello { from, lane }).await?;
         Ok(socket)
@@ -265,7 +266,7 @@ impl Mesh {
             .and_then(|()| match memory {
                 None => Ok(self.tcp_channel(socket, from)),
                 Some(memory) => {
-                    let channel = ShmChannel::new(memory, socket.into_descriptor(), false)?;
+                    let channel = ShmChannel::new(memory, socket.into_parts().0, false)?;
                     Ok(Box::new(Channel::Shm(channel)))
                 }
             });
@@ -308,13 +309,16 @@ impl Mesh {
         if is_local && self.config.transport != Transport::Tcp {
             self.has_fallen_back.store(true, Ordering::Relaxed);
         }
-        let socket = socket.into_descriptor();
+        let (socket, cipher) = socket.into_parts();
         if is_local {
             // In a job on several hosts, the listener could not know beforehand that this
             // connection would be local.
             socket.expect_no_congestion();
         }
-        Box::new(Channel::Tcp(TcpChannel::new(socket)))
+        Box::new(match cipher {
+            Some(cipher) => Channel::Sealed(Box::new(SealedChannel::new(socket, cipher))),
+            None => Channel::Tcp(TcpChannel::new(socket)),
+        })
     }
 
     fn ring_bytes(&self, peer: usize) -> usize {
@@ -328,8 +332,11 @@ impl Mesh {
     }
 
     /// Each instance listens with its own key, so a dial cannot end at the wrong one.
-    fn key_of(&self, instance: usize) -> Key {
-        self.key.derive(&(instance as u64).to_le_bytes())
+    fn credentials_for(&self, listener: usize) -> Credentials {
+        Credentials {
+            key: self.key.derive(&(listener as u64).to_le_bytes()),
+            encryption: self.config.encryption,
+        }
     }
 
     fn index(&self) -> usize {

@@ -7,6 +7,7 @@ mod command;
 mod connection;
 mod control;
 mod exit;
+mod gauges;
 mod healing;
 mod mesh;
 mod rendezvous;
@@ -15,7 +16,7 @@ mod status;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicBool, Ordering},
         mpsc as blocking,
     },
     time::Duration,
@@ -26,6 +27,7 @@ use tokio::sync::mpsc;
 pub use self::status::{Status, TICK};
 use self::{
     command::{Applicant, Command, Entry},
+    gauges::Gauges,
     mesh::Mesh,
 };
 use crate::{
@@ -55,8 +57,9 @@ struct Link {
     origin: Origin,
     seat: usize,
     commands: mpsc::UnboundedSender<Command>,
-    step: Arc<AtomicU64>,
+    gauges: Arc<Gauges>,
     can_heal: AtomicBool,
+    has_asked_to_leave: AtomicBool,
 }
 
 impl Session {
@@ -66,7 +69,8 @@ impl Session {
             origin: Origin::here(),
             seat: config.seat(),
             commands,
-            step: Arc::default(),
+            gauges: Arc::default(),
+            has_asked_to_leave: AtomicBool::new(false),
             can_heal: AtomicBool::new(false),
         };
         let session = Self::outside(config, Arc::new(link))?;
@@ -75,8 +79,10 @@ impl Session {
             return Ok(session);
         }
         let (applicant, answer) = session.applicant();
-        let Link { commands, step, .. } = &*session.link;
-        control::spawn(&session.config, applicant, step.clone(), inbox)?;
+        let Link {
+            commands, gauges, ..
+        } = &*session.link;
+        control::spawn(&session.config, applicant, gauges.clone(), inbox)?;
         exit::say_goodbye_at_exit(commands);
         session.enter(&answer)
     }
@@ -231,7 +237,9 @@ impl Session {
             Error::Usage(_) => FailureKind::Mismatch,
             Error::Config(_) => FailureKind::BadInput,
             Error::Io { .. } => FailureKind::Error,
-            Error::Interrupted | Error::Failed(_) | Error::Regrouping(_) => FailureKind::Died,
+            Error::Interrupted | Error::Failed(_) | Error::Regrouping(_) | Error::Left => {
+                FailureKind::Died
+            }
         };
         let failure = Failure::new(kind, self.seat(), message);
         match self.fail(failure.clone()).0 {

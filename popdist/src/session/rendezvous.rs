@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use crate::{
     Config, Error, Failure, FailureKind, Result,
     config::is_local,
-    coordinator::{Coordinator, NOTICE_AFTER, missing_secret, rendezvous_key, seconds},
+    coordinator::{Coordinator, NOTICE_AFTER, missing_secret, rendezvous_credentials, seconds},
     net::{self, Address, Socket, sleep_while_running},
     protocol::message::Machine,
 };
@@ -115,7 +115,8 @@ impl Rendezvous {
     }
 
     async fn attempt(&self, config: &Config) -> io::Result<Socket> {
-        let dial = async { net::dial(&self.resolve().await?, &rendezvous_key(config)).await };
+        let dial =
+            async { net::dial(&self.resolve().await?, &rendezvous_credentials(config)).await };
         let patience = match config.launched {
             true => config.timeout.max(ATTEMPT_TIMEOUT),
             false => ATTEMPT_TIMEOUT,

@@ -2,6 +2,7 @@
 
 mod mapping;
 mod packet_writer;
+mod sealed;
 mod shm;
 mod tcp;
 
@@ -9,14 +10,46 @@ use std::io::IoSlice;
 
 use rustix::event::{PollFd, PollFlags};
 
-pub use self::{mapping::Mapping, shm::ShmChannel, tcp::TcpChannel};
-use crate::algorithms::{Fault, Wire};
+pub use self::{mapping::Mapping, sealed::SealedChannel, shm::ShmChannel, tcp::TcpChannel};
+use crate::{
+    algorithms::{Fault, Wire},
+    protocol::records::Tampered,
+};
 
 /// The other end is gone.
 pub struct Closed;
 
+/// Why an encrypted channel is of no more use.
+#[derive(Debug, PartialEq)]
+pub enum Broken {
+    Closed,
+    Tampered,
+}
+
+impl From<Closed> for Broken {
+    fn from(_: Closed) -> Self {
+        Self::Closed
+    }
+}
+
+impl From<Tampered> for Broken {
+    fn from(_: Tampered) -> Self {
+        Self::Tampered
+    }
+}
+
+impl Broken {
+    fn with(self, peer: usize) -> Fault {
+        match self {
+            Self::Closed => Fault::Closed { peer },
+            Self::Tampered => Fault::Tampered { peer },
+        }
+    }
+}
+
 pub enum Channel {
     Tcp(TcpChannel),
+    Sealed(Box<SealedChannel>),
     Shm(ShmChannel),
 }
 
@@ -32,6 +65,7 @@ impl Channel {
     pub fn poll_fd(&self, interest: PollFlags) -> PollFd<'_> {
         match self {
             Self::Tcp(channel) => PollFd::new(channel.socket(), interest),
+            Self::Sealed(channel) => PollFd::new(channel.socket(), interest),
             Self::Shm(channel) => PollFd::new(channel.wake_socket(), PollFlags::IN),
         }
     }
@@ -65,6 +99,7 @@ impl Wire for Channels {
     fn send(&mut self, peer: usize, parts: &[IoSlice]) -> Result<usize, Fault> {
         match self.get_mut(peer) {
             Channel::Tcp(channel) => channel.send(parts),
+            Channel::Sealed(channel) => return channel.send(parts).map_err(|it| it.with(peer)),
             Channel::Shm(channel) => channel.send(parts),
         }
         .map_err(|Closed| Fault::Closed { peer })
@@ -73,6 +108,7 @@ impl Wire for Channels {
     fn peek(&mut self, peer: usize, wanted: usize) -> Result<&[u8], Fault> {
         match self.get_mut(peer) {
             Channel::Tcp(channel) => channel.peek(wanted),
+            Channel::Sealed(channel) => return channel.peek().map_err(|it| it.with(peer)),
             Channel::Shm(channel) => channel.peek(),
         }
         .map_err(|Closed| Fault::Closed { peer })
@@ -81,6 +117,7 @@ impl Wire for Channels {
     fn consume(&mut self, peer: usize, bytes: usize) {
         match self.get_mut(peer) {
             Channel::Tcp(channel) => channel.consume(bytes),
+            Channel::Sealed(channel) => channel.consume(bytes),
             Channel::Shm(channel) => channel.consume(bytes),
         }
     }

@@ -42,11 +42,7 @@ impl TcpChannel {
     }
 
     pub fn send(&mut self, parts: &[IoSlice]) -> Result<usize, Closed> {
-        let control = &mut SendAncillaryBuffer::default();
-        match net::sendmsg(&self.socket, parts, control, SendFlags::NOSIGNAL) {
-            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-            outcome => outcome.map_err(|_| Closed),
-        }
+        write(&self.socket, parts)
     }
 
     pub fn peek(&mut self, wanted: usize) -> Result<&[u8], Closed> {
@@ -89,7 +85,15 @@ fn is_slow_place(address: usize) -> bool {
     is_amd && (1..32).contains(&(address % PAGE_BYTES))
 }
 
-fn read(socket: &Descriptor, target: &mut [u8]) -> Result<usize, Closed> {
+pub(super) fn write(socket: &Descriptor, parts: &[IoSlice]) -> Result<usize, Closed> {
+    let control = &mut SendAncillaryBuffer::default();
+    match net::sendmsg(socket, parts, control, SendFlags::NOSIGNAL) {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        outcome => outcome.map_err(|_| Closed),
+    }
+}
+
+pub(super) fn read(socket: &Descriptor, target: &mut [u8]) -> Result<usize, Closed> {
     match net::recv(socket, target, RecvFlags::empty()) {
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
         Ok((0, _)) | Err(_) => Err(Closed),

@@ -39,11 +39,6 @@ impl Recovery {
         Ok(())
     }
 
-    /// The number of the signal that has asked this instance to stop, or 0.
-    pub(crate) fn signal(&self) -> u8 {
-        self.preemption.signal()
-    }
-
     /// Starts to write this checkpoint, if this instance has a folder that lacks it.
     ///
     /// `started` is when the loop paused for it.

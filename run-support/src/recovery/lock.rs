@@ -40,7 +40,7 @@ impl Start {
         std::env::var_os("POPDIST_RESTART_COUNT")?;
         Some(Self {
             restart: communicator.generation().into(),
-            job: std::env::var("TORCHELASTIC_RUN_ID").ok()?,
+            job: std::env::var("POPRUN_JOB_ID").ok()?,
         })
     }
 }

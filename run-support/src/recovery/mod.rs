@@ -207,9 +207,10 @@ impl Recovery {
         Ok(signal.map(|signal| self.stopped(signal, step)))
     }
 
-    /// Whether the last [`after_step`](Self::after_step) has saved its step because a newcomer
-    /// waits, which only happens in a program that [heals](Communicator::start_healing). Drop this,
-    /// [`admit`](Communicator::admit) the newcomer, and open another: no step is lost.
+    /// Whether the last [`after_step`](Self::after_step) has saved its step because the job's
+    /// instances are to change, which only happens in a program that
+    /// [heals](Communicator::start_healing). Drop this, call [`admit`](Communicator::admit), and open
+    /// another: no step is lost.
     pub fn should_admit(&self) -> bool {
         self.should_admit
     }
@@ -259,12 +260,20 @@ impl Recovery {
         Ok(self.cadence.is_due(step, self.saved_at.elapsed(), cost))
     }
 
+    /// The number of the signal that is to stop the whole job, or 0.
+    pub(crate) fn signal(&self) -> u8 {
+        match self.preemption.signal() {
+            1.. if self.communicator.ask_to_leave() => 0,
+            signal => signal,
+        }
+    }
+
     /// Finds out whether all instances are ready for a checkpoint, and whether any got a signal.
     fn vote(&mut self, step: u64) -> Result<(bool, Option<Signal>)> {
         let mut ballot = [
             u8::from(!self.is_due(step)?),
             u8::from(self.voted_at.elapsed() > Votes::SPACING),
-            self.preemption.signal(),
+            self.signal(),
             u8::from(self.communicator.has_newcomer()),
         ];
         self.communicator.all_reduce(&mut ballot, Reduction::Max)?;

@@ -4,6 +4,7 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use nix::sys::signal::Signal;
 use popdist::{Communicator, Scheduler};
 use poprun_runtime::{Isa, SessionOptions};
 
@@ -54,6 +55,9 @@ impl Instance {
                 // No instance leaves, and so has the others ended, before that line is out.
                 let _ = communicator.barrier();
                 stopped.exit_code()
+            }
+            Err(Err(error)) if matches!(error.downcast_ref(), Some(popdist::Error::Left)) => {
+                ExitCode::from(128 + Signal::SIGTERM as u8)
             }
             Err(Err(error)) => {
                 match error.chain().any(is_transient) {

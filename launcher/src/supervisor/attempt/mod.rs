@@ -1,9 +1,11 @@
 //! One start of the job, from reaching the hosts until nothing of it is left.
 
+mod on_change;
 mod on_loss;
 mod on_mpi;
 mod on_signal;
 mod on_status;
+mod seats;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,27 +14,33 @@ use popdist::coordinator::{Coordinator, Event, Loss};
 use popdist::{Failure, FailureKind};
 use tokio::time::Instant;
 
-use self::on_loss::Seats;
+use self::on_change::{Changes, Intent};
 use self::on_status::{Asker, Survey};
+use self::seats::Seats;
 use super::Supervisor;
 use super::blame::{Blame, Cause, Record};
 use super::input::Input;
 use super::mpi_world::World;
 use super::report::{Report, Reporter};
-use crate::connections::AgentEvent;
+use crate::connections::{AgentEvent, Joined};
+use crate::nodes::Door;
 use crate::output;
 use crate::protocol::{Exit, FromAgent, ToAgent};
 use crate::silence::{Silence, until};
 use crate::sys::ending::Ending;
+use crate::sys::signals::ends_a_job;
 
 /// The longest wait to learn which instance failed first, before the rest get SIGTERM.
 const DOUBT_WAIT: Duration = Duration::from_secs(1);
 
-pub(super) struct Outcome {
-    pub report: Report,
-    /// Those that a restart may leave out.
-    pub failed_instances: Vec<u32>,
-    pub lost_hosts: Vec<usize>,
+pub(super) enum Outcome {
+    Ended {
+        report: Report,
+        /// The host of each instance that a restart may leave out.
+        failed_on: Vec<usize>,
+    },
+    /// The launcher stopped it, to start it on other hosts.
+    Resized,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +59,7 @@ pub(super) struct Attempt<'a> {
     phase: Phase,
     blame: Blame,
     seats: Seats,
-    lost_hosts: Vec<usize>,
+    changes: Changes,
     coordinator: Option<Coordinator>,
     mpi: World,
     mpi_wait: Silence,
@@ -70,7 +78,7 @@ impl<'a> Attempt<'a> {
             phase: Phase::Connecting,
             blame: Blame::new(job.layout.instances()),
             seats: Seats::default(),
-            lost_hosts: Vec::new(),
+            changes: Changes::default(),
             coordinator: None,
             mpi: World::new(job.layout.instances()),
             mpi_wait: Silence::default(),
@@ -86,26 +94,47 @@ impl<'a> Attempt<'a> {
 
     pub async fn run(mut self) -> Outcome {
         for host in self.job.layout.clone().hosts_in_use() {
-            if let Err(reason) = self.connect(host).await {
+            if let Err(reason) = self.connect(host) {
                 self.blame.failed(Cause::Launcher(reason));
             }
         }
         while self.advance().await {
             self.handle_next_event().await;
         }
-        let report = match self.blame.cause().cloned() {
-            Some(cause) => self.report_on_failed_start(&cause),
-            None => self.report_without_failure(),
+        let cause = self.blame.cause().cloned();
+        let is_fatal = matches!(cause, Some(Cause::Launcher(_) | Cause::OutputClosed));
+        let intent =
+            (self.changes.intent.take()).filter(|_| self.job.interrupted_by.is_none() && !is_fatal);
+        let report = match (intent, &cause) {
+            (Some(Intent::Resize), _) => return Outcome::Resized,
+            (Some(Intent::GiveUp(problem)), _) => Report::fatal(&problem, 1),
+            (None, Some(cause)) => self.report_on_failed_start(cause),
+            (None, None) => self.report_without_failure(),
         };
-        let blamed = self.blame.cause().and_then(Cause::instance);
-        Outcome {
-            report,
-            failed_instances: self.seats.failed_instances(blamed),
-            lost_hosts: self.lost_hosts,
+        if self.job.config.options.balance
+            && report.status == 0
+            && !self.job.heals
+            && !self.job.config.program.is_built_in()
+        {
+            self.job.announce("poprun-rs: --balance had no effect: it serves train, popdist.torch.Job and other programs that heal");
         }
+        let failed = self
+            .seats
+            .failed_instances(cause.and_then(|it| it.instance()));
+        let failed_on = failed
+            .iter()
+            .map(|&it| self.job.layout.host_of(it))
+            .collect();
+        Outcome::Ended { report, failed_on }
     }
 
-    async fn connect(&mut self, host: usize) -> Result<(), String> {
+    /// The signal with which the launcher has asked the instances to save and stop.
+    fn stopping_signal(&self) -> Option<i32> {
+        let by_intent = self.changes.intent.as_ref().map(|_| libc::SIGTERM);
+        self.job.interrupted_by.or(by_intent)
+    }
+
+    fn connect(&mut self, host: usize) -> Result<(), String> {
         let Supervisor {
             agents,
             config,
@@ -113,7 +142,7 @@ impl<'a> Attempt<'a> {
             ..
         } = &mut *self.job;
         let name = &config.hosts[host].name;
-        let connected = agents.connect(host, config, job_secret).await;
+        let connected = agents.connect(host, config, job_secret);
         connected.map_err(|error| format!("cannot start an agent on host {name}: {error}"))
     }
 
@@ -153,10 +182,15 @@ impl<'a> Attempt<'a> {
         if self.phase == Phase::Connecting {
             if self.blame.cause().is_some() || self.job.interrupted_by.is_some() {
                 return false;
+            } else if !self.has_gathered() {
+                return self.blame.cause().is_none();
             }
             match self.job.start_if_ready() {
                 Ok(None) => {}
-                Ok(coordinator) => (self.coordinator, self.phase) = (coordinator, Phase::Running),
+                Ok(coordinator) => {
+                    (self.coordinator, self.phase) = (coordinator, Phase::Running);
+                    self.note_start();
+                }
                 Err(error) => {
                     self.blame.failed(Cause::Launcher(error.to_string()));
                     return false;
@@ -164,7 +198,8 @@ impl<'a> Attempt<'a> {
             }
             return true;
         }
-        self.tend_seats().await;
+        self.tend_hosts();
+        self.tend_seats();
         self.abort_if_failed().await;
         let now = Instant::now();
         if self.phase == Phase::Running && self.blame.cause().is_some() {
@@ -220,6 +255,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn stop(&mut self, signal: i32, grace: Duration) {
+        self.coordinator.iter().for_each(Coordinator::announce_stop);
         self.job.agents.tell_all(|| ToAgent::Stop { signal, grace });
         if matches!(self.phase, Phase::Running | Phase::Failing(_)) {
             self.phase = Phase::Stopping;
@@ -236,6 +272,10 @@ impl<'a> Attempt<'a> {
             biased;
             received = self.job.signals.next() => self.on_own_signal(received.signal).await,
             event = next_event(&mut self.coordinator) => self.on_rendezvous(event),
+            visit = next_visit(&mut self.job.door) => match visit {
+                Ok(node) => self.on_arrival(node),
+                Err(objection) => self.job.console.note(format!("poprun-rs: {objection}")),
+            },
             report = self.job.console.next_report() => match report {
                 output::Report::Failed(message) => self.blame.failed(Cause::Launcher(message)),
                 _ => self.on_output_closed(),
@@ -267,10 +307,26 @@ impl<'a> Attempt<'a> {
                 generation,
                 admitted,
                 step,
-            } => self.on_regrouped(generation, &admitted, step),
+                shares,
+            } => self.on_regrouped(generation, &admitted, step, shares),
+            Event::WillHeal => self.fix_replicas(self.job.config.layout.replicas),
+            Event::HealingBegan { replicas } => {
+                self.changes.has_healed = true;
+                self.fix_replicas(replicas as u32);
+            }
+            Event::WantsToLeave { instance } if self.phase == Phase::Running => {
+                self.begin_leaving(self.job.layout.host_of(instance as u32), libc::SIGTERM);
+            }
+            Event::Left { instance } => self.on_left(instance as u32),
             Event::HealingEnded => self.dismiss_newcomers(),
             _ => {}
         }
+    }
+
+    /// The program heals, so its replica count holds from here on.
+    fn fix_replicas(&mut self, unless_fixed: u32) {
+        self.job.heals = true;
+        self.job.layout.replicas = *self.job.replicas.get_or_insert(unless_fixed);
     }
 
     fn on_tick(&mut self) {
@@ -325,6 +381,7 @@ impl<'a> Attempt<'a> {
 
     fn on_message(&mut self, host: usize, message: FromAgent) {
         self.hear_coordinator_out();
+        let is_outside = self.is_outside(host);
         let Supervisor {
             config,
             layout,
@@ -340,6 +397,9 @@ impl<'a> Attempt<'a> {
         }
         match message {
             FromAgent::Ready(ready) => agent.set_ready(ready),
+            FromAgent::Refused { reason, status } if is_outside => {
+                self.turn_away(host, &reason, status)
+            }
             FromAgent::Refused { reason, .. } if self.seats.has_newcomer_on(host, layout) => {
                 self.on_newcomer_refused(host, reason);
             }
@@ -371,6 +431,9 @@ impl<'a> Attempt<'a> {
             FromAgent::WantInput => input
                 .get_or_insert_with(Input::open)
                 .request(agent.outbox().clone()),
+            FromAgent::Signalled(signal) if config.elastic.is_some() && ends_a_job(signal) => {
+                self.begin_leaving(host, signal);
+            }
             FromAgent::Signalled(signal) => self.on_signal(signal),
             FromAgent::Mpi(request) => self.on_mpi(host, request),
             FromAgent::Surveyed { number, instances } => self.on_surveyed(host, number, instances),
@@ -387,8 +450,7 @@ impl<'a> Attempt<'a> {
     fn on_exit(&mut self, instance: u32, exit: Exit) {
         self.set_debugged(instance..instance + 1, false);
         let has_obeyed = self
-            .job
-            .interrupted_by
+            .stopping_signal()
             .is_some_and(|signal| Ending::Signal(signal).status() == exit.ending.status());
         let has_failed = !has_obeyed && exit.ending != Ending::Status(0);
         if self.goes_on_without(instance, has_failed) {
@@ -412,20 +474,31 @@ impl<'a> Attempt<'a> {
                 .agent(host)
                 .is_some_and(|agent| !agent.is_busy());
         let ssh_stderr = self.job.agents.abandon(host);
-        let instances = self.job.layout.instances_on(host);
-        if instances.is_empty() {
-            return;
+        if self.is_outside(host) {
+            let last_words = ssh_stderr.lines().last().filter(|it| !it.is_empty());
+            return self.note_absence(host, last_words.unwrap_or(&reason), false);
         }
+        let instances = self.job.layout.instances_on(host);
         self.set_debugged(instances.clone(), false);
-        self.lost_hosts.push(host);
         let cause = Cause::HostLost {
             host,
-            reason,
+            reason: reason.clone(),
             ssh_stderr,
         };
-        if !self.goes_on_without_host(host, &cause) && !has_finished {
+        let has_healed = self.goes_on_without_host(host, &cause);
+        if !has_healed && !has_finished {
             self.blame.host_lost(cause, instances);
+        } else if self.job.can_grow() {
+            self.write_off_seats_of(host);
         }
+        self.note_absence(host, &reason, !has_finished);
+    }
+}
+
+async fn next_visit(door: &mut Option<Door>) -> Result<Joined, String> {
+    match door {
+        Some(door) => door.next().await,
+        None => std::future::pending().await,
     }
 }
 

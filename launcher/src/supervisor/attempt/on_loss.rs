@@ -1,81 +1,22 @@
 //! The launcher's part in healing. The coordinator decides whom the job goes on without. This makes
-//! sure that such a process is gone, names it once, and starts its replacement.
+//! sure that such a process is gone, names it once, and starts its replacement, or the newcomer of a
+//! host that has arrived.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use popdist::coordinator::{Coordinator, Loss};
 use popdist::{Failure, FailureKind};
 use tokio::time::Instant;
 
+use super::seats::Seat;
 use super::{Attempt, Phase};
-use crate::layout::Layout;
 use crate::protocol::ToAgent;
 use crate::supervisor::blame::{Cause, Record, is_own_error};
+use crate::supervisor::fleet::Presence;
 use crate::supervisor::report::Report;
 
 /// A lost instance that is on its way out has this long to print its error and exit.
 const EXIT_WAIT: Duration = Duration::from_secs(3);
-
-/// The instances that are not simply at work.
-#[derive(Default)]
-pub(super) struct Seats {
-    states: BTreeMap<u32, Seat>,
-    /// The members that were lost since the last generation began, and the restart that they cost.
-    regrouping: Option<(Vec<u32>, u32)>,
-}
-
-enum Seat {
-    /// The job goes on without it, and its process may still be there.
-    Dying {
-        loss: Loss,
-        kill_at: Option<Instant>,
-        /// What to report, if that is not the instance's own end.
-        cause: Option<Cause>,
-    },
-    /// Its newcomer starts once its host has an agent.
-    AwaitingHost,
-    Newcomer,
-    Empty,
-}
-
-impl Seats {
-    pub fn is_regrouping(&self) -> bool {
-        self.regrouping.is_some()
-    }
-
-    pub fn deadline(&self) -> Option<Instant> {
-        let kill_at = |seat: &Seat| match seat {
-            Seat::Dying { kill_at, .. } => *kill_at,
-            _ => None,
-        };
-        self.states.values().filter_map(kill_at).min()
-    }
-
-    pub fn has_newcomer_on(&self, host: usize, layout: &Layout) -> bool {
-        let mut newcomers = self.newcomers().into_iter();
-        newcomers.any(|instance| layout.host_of(instance) == host)
-    }
-
-    /// Those that the job had gone on without, and the first victim of the failure that ended it.
-    pub fn failed_instances(&self, blamed: Option<u32>) -> Vec<u32> {
-        let last_victims = self.regrouping.as_ref().map_or(&[][..], |(lost, _)| lost);
-        let mut failed: Vec<_> = self.states.keys().copied().collect();
-        failed.retain(|instance| !last_victims.contains(instance));
-        let first = last_victims.first().copied().or(blamed);
-        failed.extend(first.filter(|first| !failed.contains(first)));
-        failed
-    }
-
-    fn newcomers(&self) -> Vec<u32> {
-        self.those(|seat| matches!(seat, Seat::AwaitingHost | Seat::Newcomer))
-    }
-
-    fn those(&self, wanted: impl Fn(&Seat) -> bool) -> Vec<u32> {
-        let states = self.states.iter().filter(|(_, seat)| wanted(seat));
-        states.map(|(&instance, _)| instance).collect()
-    }
-}
 
 impl Attempt<'_> {
     /// Takes in what the coordinator has decided, so that news from an agent finds it done.
@@ -88,7 +29,7 @@ impl Attempt<'_> {
     pub(super) fn on_loss(&mut self, loss: Loss) {
         let instance = loss.failure.instance as u32;
         self.job.restart_count = loss.restarts;
-        if loss.was_member {
+        if loss.was_member && !loss.is_free {
             let first = || (Vec::new(), loss.restarts);
             let (lost, _) = self.seats.regrouping.get_or_insert_with(first);
             lost.push(instance);
@@ -105,7 +46,13 @@ impl Attempt<'_> {
         self.seats.states.insert(instance, dying);
     }
 
-    pub(super) fn on_regrouped(&mut self, generation: u32, admitted: &[usize], step: Option<u64>) {
+    pub(super) fn on_regrouped(
+        &mut self,
+        generation: u32,
+        admitted: &[usize],
+        step: Option<u64>,
+        shares: Vec<(usize, usize)>,
+    ) {
         self.job.generation = generation;
         if let Some((_, restart)) = self.seats.regrouping.take() {
             self.job.incidents.close(restart, step, true);
@@ -113,9 +60,85 @@ impl Attempt<'_> {
         }
         for &instance in admitted {
             self.seats.states.remove(&(instance as u32));
-            let line = format!("poprun-rs: instance {instance} is back in the job");
-            self.job.announce(&line);
+            let is_guest = self.seats.guests.remove(&(instance as u32));
+            let news = if is_guest { "has joined" } else { "is back in" };
+            self.job
+                .announce(&format!("poprun-rs: instance {instance} {news} the job"));
         }
+        self.note_shares(shares);
+    }
+
+    /// Says how the replicas lie, if `--balance` has divided them unevenly or evenly again.
+    fn note_shares(&mut self, shares: Vec<(usize, usize)>) {
+        let is_uneven = |shares: &[(usize, usize)]| {
+            let counts = || shares.iter().map(|&(_, count)| count);
+            !counts().rev().is_sorted() || counts().max() > counts().min().map(|it| it + 1)
+        };
+        if shares != self.seats.shares && (is_uneven(&shares) || is_uneven(&self.seats.shares)) {
+            let held = shares
+                .iter()
+                .map(|(seat, count)| format!("{count} on instance {seat}"));
+            let held = Vec::from_iter(held).join(", ");
+            self.job
+                .announce(&format!("poprun-rs: the replicas have moved: {held}"));
+        }
+        self.seats.shares = shares;
+    }
+
+    /// Starts newcomers on the hosts that are in, until each replica has an instance.
+    pub(super) fn fill_seats(&mut self) {
+        let (layout, fleet) = (&mut self.job.layout, &self.job.fleet);
+        // The last host may have had spares from the start, whose places must follow its others.
+        let (last, hosts) = (layout.hosts_in_use().last(), fleet.those(Presence::In));
+        for host in last
+            .filter(|it| hosts.contains(it))
+            .into_iter()
+            .chain(hosts)
+        {
+            let added = layout.extend(host, fleet.instances_of(host));
+            self.seats.states.extend(added.map(|it| (it, Seat::Spare)));
+        }
+        self.blame.grow_to(layout.instances());
+        let vacant = self
+            .seats
+            .those(|seat| matches!(seat, Seat::Empty | Seat::Spare));
+        let mut taken = layout.instances() - vacant.len() as u32;
+        for instance in vacant {
+            if taken < layout.replicas
+                && self.seats.is_spare(instance)
+                && fleet.presence(layout.host_of(instance)) == Presence::In
+                && layout.local_index(instance) < layout.replicas
+                && (self.coordinator.as_ref()).is_some_and(|it| it.invite(instance as usize))
+            {
+                taken += 1;
+                self.seats.states.insert(instance, Seat::AwaitingHost);
+                self.seats.guests.insert(instance);
+                self.blame.records[instance as usize] = Record::default();
+            }
+        }
+    }
+
+    pub(super) fn release_seats_of(&mut self, host: usize) {
+        if let Some(coordinator) = &self.coordinator {
+            let instances = self.job.layout.instances_on(host);
+            instances.for_each(|instance| coordinator.release(instance as usize));
+        }
+        self.hear_coordinator_out();
+    }
+
+    /// A member exits by itself, but a newcomer may not have heard.
+    pub(super) fn on_left(&mut self, instance: u32) {
+        if self.seats.states.insert(instance, Seat::Spare).is_some() {
+            self.kill(instance);
+        }
+    }
+
+    /// From here on, the end of this host's processes is no failure.
+    pub(super) fn write_off_seats_of(&mut self, host: usize) {
+        let instances = self.job.layout.instances_on(host);
+        self.seats
+            .states
+            .extend(instances.map(|it| (it, Seat::Spare)));
     }
 
     /// The job is at its end, and a newcomer must not run what comes after the loop.
@@ -129,7 +152,7 @@ impl Attempt<'_> {
     /// Whether the job is none the worse for the end of this instance's process.
     pub(super) fn goes_on_without(&mut self, instance: u32, has_failed: bool) -> bool {
         let state = self.seats.states.get(&instance);
-        matches!(state, Some(Seat::Dying { .. } | Seat::Empty))
+        matches!(state, Some(Seat::Dying { .. } | Seat::Empty | Seat::Spare))
             || (has_failed && self.heal(instance, FailureKind::Died, "died"))
     }
 
@@ -144,7 +167,7 @@ impl Attempt<'_> {
         self.hear_coordinator_out();
         let mut victims: Vec<_> = self.job.layout.instances_on(host).collect();
         victims.retain(|instance| match self.seats.states.get(instance) {
-            Some(Seat::Empty) => false,
+            Some(Seat::Empty | Seat::Spare) => false,
             Some(_) => true,
             None => self.blame.exit_of(*instance).is_none(),
         });
@@ -179,7 +202,7 @@ impl Attempt<'_> {
     }
 
     /// Takes each lost instance as far towards its replacement as it can go now.
-    pub(super) async fn tend_seats(&mut self) {
+    pub(super) fn tend_seats(&mut self) {
         let now = Instant::now();
         for instance in self.seats.those(|seat| matches!(seat, Seat::Dying { .. })) {
             let Some(Seat::Dying {
@@ -203,15 +226,18 @@ impl Attempt<'_> {
             && let Some(host) = (self.seats.those(is_awaiting_host).into_iter())
                 .map(|instance| self.job.layout.host_of(instance))
                 .find(|&host| self.job.agents.agent(host).is_none())
-            && let Err(reason) = self.connect(host).await
+            && let Err(reason) = self.connect(host)
         {
             self.lose(host, reason);
         }
         for instance in self.seats.those(is_awaiting_host) {
-            if self.phase == Phase::Running && self.job.replace_if_ready(instance) {
+            if self.phase == Phase::Running
+                && let Some(coordinator) = &self.coordinator
+                && self
+                    .job
+                    .replace_if_ready(instance, coordinator.local_addr())
+            {
                 self.seats.states.insert(instance, Seat::Newcomer);
-                let host = self.job.layout.host_of(instance);
-                self.lost_hosts.retain(|&lost| lost != host);
             }
         }
     }
@@ -255,14 +281,20 @@ impl Attempt<'_> {
     /// Names the loss of `instances`, whose processes are gone or out of reach, and says what next.
     fn bury(&mut self, instances: &[u32], cause: &Cause) {
         let report = self.report(cause);
-        let mut lines = vec![report.text.clone()];
+        // The job outlives this, whatever kind of error it was.
+        let mut lines = vec![match report.text.strip_prefix("error: ") {
+            Some(problem) => format!("poprun-rs: {problem}"),
+            None => report.text.clone(),
+        }];
+        let mut is_free = false;
         for &instance in instances {
             let Some(Seat::Dying { loss, .. }) = self.seats.states.insert(instance, Seat::Empty)
             else {
                 continue;
             };
             self.kill(instance);
-            if loss.was_member {
+            is_free |= loss.is_free;
+            if loss.was_member && !loss.is_free {
                 let is_own = self.blame.exit_of(instance).is_some_and(is_own_error);
                 self.job
                     .incidents
@@ -276,6 +308,20 @@ impl Attempt<'_> {
         if !instances.is_empty() && !matches!(self.blame.cause(), Some(Cause::DeadlyStep(_))) {
             self.job.announce(lines.join("\n").trim_start());
         }
+        let host = instances.first().map(|&it| self.job.layout.host_of(it));
+        if let Some(host) = host.filter(|_| is_free || self.job.door.is_some())
+            && !self.job.config.is_own_host(host)
+            && self.job.fleet.presence(host) == Presence::In
+            && self.job.agents.agent(host).is_some()
+            && (self.job.layout.instances_on(host)).all(|it| self.seats.is_vacant(it))
+        {
+            let headline = lines[0].lines().next().unwrap_or_default();
+            self.turn_away(
+                host,
+                headline.trim_start_matches("poprun-rs: "),
+                report.status,
+            );
+        }
     }
 
     /// Sees to a replacement if there is to be one, and returns the line that says so.
@@ -284,7 +330,9 @@ impl Attempt<'_> {
         let host = self.job.layout.host_of(instance);
         let is_replaced = loss.is_replaced
             && self.phase == Phase::Running
-            && (self.job.can_reconnect() || self.job.agents.agent(host).is_some())
+            && self.job.fleet.presence(host) == Presence::In
+            && (self.job.agents.agent(host).is_some()
+                || (self.job.can_reconnect(host) && !self.job.can_grow()))
             && (self.coordinator.as_ref()).is_some_and(|it| it.expect(instance as usize));
         let sequel = if is_replaced {
             self.seats.states.insert(instance, Seat::AwaitingHost);
@@ -294,7 +342,7 @@ impl Attempt<'_> {
             format!("the others carry on without instance {instance}")
         };
         let (count, most) = (loss.restarts, self.job.config.options.max_restarts);
-        match loss.was_member || loss.is_replaced {
+        match !loss.is_free && (loss.was_member || loss.is_replaced) {
             true => format!("poprun-rs: restart {count} of {most}, in place: {sequel}"),
             false => format!("poprun-rs: {sequel}"),
         }

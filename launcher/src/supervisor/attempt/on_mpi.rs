@@ -47,12 +47,12 @@ impl Attempt<'_> {
 
     fn on_mpi_init(&mut self, instance: u32) {
         self.mpi.initialize(instance);
+        self.changes.uses_mpi = true;
         // No newcomer can join MPI's world, so from here on a loss restarts the whole job.
         if let Some(coordinator) = &self.coordinator {
             coordinator.allow(Policy {
                 restarts: self.job.restart_count,
-                max_restarts: 0,
-                shrink_to: None,
+                ..Policy::default()
             });
         }
         self.blame_deserter();
@@ -62,7 +62,7 @@ impl Attempt<'_> {
         let deserter = self
             .mpi
             .deserter()
-            .filter(|_| self.job.interrupted_by.is_none());
+            .filter(|_| self.stopping_signal().is_none());
         if let Some((instance, call)) = deserter {
             self.blame
                 .failed(Cause::Mpi(instance, MpiFault::Deserted(call)));

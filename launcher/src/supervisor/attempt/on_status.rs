@@ -99,6 +99,7 @@ impl Attempt<'_> {
                 it.collective = Some("MPI_Init".into());
             }
         }
+        instances.retain(|it| !self.seats.is_spare(it.instance));
         Snapshot {
             pid: std::process::id(),
             command: job.config.program.command_line(),

@@ -1,4 +1,5 @@
-//! Drives the coordinator's state machine with seeded faults, and with messages that come late.
+//! Drives the coordinator's state machine with seeded faults, with hosts that come and go, and with
+//! messages that come late.
 //!
 //! `POPDIST_HEALING_SEEDS=0..100000 cargo test -p popdist --lib coordinator::simulation` runs more
 //! seeds than the default.
@@ -29,6 +30,7 @@ enum Chore {
     Close(usize),
     ReportExit(usize),
     Replace(usize),
+    EndPause,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,6 +51,8 @@ struct Start<'a> {
     deaths: Vec<Option<u32>>,
     /// The seats that the coordinator has given up, until a newcomer takes them.
     named: HashSet<usize>,
+    /// The seats that were released, until they are vacant.
+    leaving: HashSet<usize>,
     job: &'a mut Job,
 }
 
@@ -63,6 +67,10 @@ struct Job {
     /// What each victim was doing, and whether it was the leader.
     struck: Vec<(Activity, bool)>,
     admissions: usize,
+    moves_left: usize,
+    arrivals: usize,
+    departures: usize,
+    uneven_generations: usize,
 }
 
 impl<'a> Start<'a> {
@@ -74,12 +82,15 @@ impl<'a> Start<'a> {
         state.allow(job.policy);
         Self {
             state,
-            seats: (0..count).map(|seat| Some(Process::new(seat))).collect(),
-            is_connected: vec![false; count],
+            seats: (0..REPLICAS)
+                .map(|seat| (seat < count).then(|| Process::new(seat)))
+                .collect(),
+            is_connected: vec![false; REPLICAS],
             calls: Calls::new(),
             chores: Vec::new(),
-            deaths: vec![None; count],
-            named: HashSet::new(),
+            deaths: vec![None; REPLICAS],
+            named: (count..REPLICAS).collect(),
+            leaving: HashSet::new(),
             job,
         }
     }
@@ -91,6 +102,7 @@ impl<'a> Start<'a> {
                 0 => self.strike(seat),
                 1..5 => self.pass_time(),
                 5..25 => self.do_chore(),
+                25 => self.move_host(seat),
                 turn => self.advance(seat, turn),
             }
             if let Some(ending) = self.deliver() {
@@ -131,6 +143,29 @@ impl<'a> Start<'a> {
         }
     }
 
+    /// Has a host arrive in an empty seat, or leave a taken one, or pauses the job for a while.
+    fn move_host(&mut self, seat: usize) {
+        if self.job.moves_left == 0 || !self.state.is_healing() {
+            return;
+        }
+        self.job.moves_left -= 1;
+        if self.job.random.below(5) == 0 {
+            self.state.pause(true);
+            self.chores.push(Chore::EndPause);
+        } else if !self.named.contains(&seat) {
+            self.leaving.insert(seat);
+            self.state.release(seat);
+        } else if self.state.invite(seat) {
+            self.job.arrivals += 1;
+            self.start_newcomer(seat);
+        }
+    }
+
+    fn start_newcomer(&mut self, seat: usize) {
+        self.named.remove(&seat);
+        self.seats[seat] = Some(Process::new(seat));
+    }
+
     /// Kills or stops one process, or two, or all.
     fn strike(&mut self, seat: usize) {
         let Some(left) = self.job.faults_left.checked_sub(1) else {
@@ -167,7 +202,10 @@ impl<'a> Start<'a> {
     fn pass_time(&mut self) {
         for process in self.seats.iter().flatten() {
             if self.is_connected[process.seat] && !process.is_stopped {
-                self.state.message(process.seat, ToCoordinator::Ping(0));
+                // The later the seat, the slower it is.
+                let millis = (1 + process.seat) * process.share().unwrap_or(0);
+                let work = ToCoordinator::Worked(Duration::from_millis(millis as u64), 1);
+                self.state.message(process.seat, work);
             }
         }
         self.state.tick(TIMEOUT / 2);
@@ -188,10 +226,8 @@ impl<'a> Start<'a> {
                     self.state.fail(failure);
                 }
             }
-            Chore::Replace(seat) if self.state.expect(seat) => {
-                self.named.remove(&seat);
-                self.seats[seat] = Some(Process::new(seat));
-            }
+            Chore::Replace(seat) if self.state.expect(seat) => self.start_newcomer(seat),
+            Chore::EndPause => self.state.pause(false),
             _ => {}
         }
     }
@@ -208,8 +244,18 @@ impl<'a> Start<'a> {
                 Output::All(message) => (0..self.seats.len()).for_each(|s| self.send(s, &message)),
                 Output::HangUp(seat) => self.is_connected[seat] = false,
                 Output::Event(Event::Lost(loss)) => self.on_loss(&loss),
-                Output::Event(Event::Regrouped { admitted, .. }) => {
+                Output::Event(Event::Regrouped {
+                    admitted, shares, ..
+                }) => {
+                    let fewest = REPLICAS / shares.len();
+                    self.job.uneven_generations +=
+                        usize::from(shares.iter().any(|it| it.1 > fewest + 1));
                     self.job.admissions += admitted.len();
+                }
+                Output::Event(Event::Left { instance }) => {
+                    assert!(self.leaving.contains(&instance), "it was not asked to go");
+                    self.job.departures += 1;
+                    self.vacate(instance);
                 }
                 // Healing also ends when all have vanished, and their exits then fail the job.
                 Output::Event(Event::HealingEnded) if is_let_out => ending = Some(self.on_finish()),
@@ -233,18 +279,25 @@ impl<'a> Start<'a> {
         let seat = loss.failure.instance;
         let is_healthy = self.seats[seat].as_ref().is_some_and(|it| !it.is_stopped);
         assert!(!is_healthy, "a survivor keeps its process: {loss:?}");
-        assert!(self.named.insert(seat), "a loss is named once: {loss:?}");
         assert!(loss.restarts <= self.job.policy.max_restarts.min(self.job.faults));
+        assert!(loss.is_free || !self.leaving.contains(&seat));
+        assert!(!loss.is_free || loss.restarts == self.job.policy.restarts);
+        self.vacate(seat);
         let shrink_to = self.job.policy.shrink_to;
-        assert!(self.seats.len() - self.named.len() >= shrink_to.unwrap_or(1));
+        assert!(!loss.was_member || REPLICAS - self.named.len() >= shrink_to.unwrap_or(1));
         assert!(!(loss.is_replaced && shrink_to.is_some()));
         self.job.policy.restarts = loss.restarts;
+        self.chores
+            .extend(loss.is_replaced.then_some(Chore::Replace(seat)));
+    }
+
+    fn vacate(&mut self, seat: usize) {
+        assert!(self.named.insert(seat), "instance {seat} is named once");
+        self.leaving.remove(&seat);
         self.kill(seat);
         self.chores.retain(
             |chore| !matches!(chore, Chore::Close(it) | Chore::ReportExit(it) if *it == seat),
         );
-        self.chores
-            .extend(loss.is_replaced.then_some(Chore::Replace(seat)));
     }
 
     fn on_finish(&self) -> Ending {
@@ -266,19 +319,24 @@ impl<'a> Start<'a> {
 /// Runs a job to its end, and returns it with the number of its starts.
 fn simulate(seed: u64) -> (Job, u32) {
     let mut random = Random(seed);
-    let instances = 2 + random.below(5);
+    let instances = 1 + random.below(6);
     let mut job = Job {
         instances,
         policy: Policy {
             restarts: 0,
             max_restarts: random.pick(&[1, 3, 100, 100]),
-            shrink_to: random.pick(&[None, None, Some(1), Some(instances - 1)]),
+            shrink_to: random.pick(&[None, None, Some(1), Some(instances.max(2) - 1)]),
+            balances: random.below(2) == 0,
         },
         disk: Weights::default(),
         faults_left: random.below(7),
         faults: 0,
         struck: Vec::new(),
         admissions: 0,
+        moves_left: random.pick(&[0, 2, 8]),
+        arrivals: 0,
+        departures: 0,
+        uneven_generations: 0,
         random,
     };
     for starts in 1.. {
@@ -297,16 +355,21 @@ fn every_job_ends_with_the_weights_of_a_quiet_run() {
     let (first, end) = seeds.split_once("..").expect("a range such as 0..2000");
     let seeds = first.parse().unwrap()..end.parse().unwrap();
     let (mut struck, mut admissions, mut healed) = (Vec::new(), 0, 0);
+    let (mut arrivals, mut departures, mut uneven) = (0, 0, 0);
     for seed in seeds.clone() {
         let outcome = std::panic::catch_unwind(|| simulate(seed));
         let (job, starts) = outcome.unwrap_or_else(|_| panic!("seed {seed} failed"));
         healed += usize::from(starts == 1 && job.faults > 0);
         admissions += job.admissions;
+        (arrivals, departures) = (arrivals + job.arrivals, departures + job.departures);
+        uneven += job.uneven_generations;
         struck.extend(job.struck);
     }
     let count = seeds.count();
     println!("{count} jobs, {healed} healed with no restart, {admissions} admissions");
+    println!("{arrivals} arrivals, {departures} departures, {uneven} uneven generations");
     if count >= 1000 {
+        assert!(arrivals.min(departures).min(uneven) > count / 20);
         assert!(healed > count / 10 && admissions > count / 20);
         for moment in [
             Activity::Rejoining,

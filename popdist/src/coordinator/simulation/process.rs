@@ -115,6 +115,10 @@ impl Process {
         self.membership.as_ref().map(|members| members.generation)
     }
 
+    pub fn share(&self) -> Option<usize> {
+        Some(self.membership.as_ref()?.members[self.index()].replicas)
+    }
+
     pub fn is_leader(&self) -> bool {
         self.membership.is_some() && self.index() == 0
     }
@@ -139,6 +143,7 @@ impl Process {
             Some(ToInstance::Regroup(_)) if is_inside => self.must_rejoin = true,
             Some(ToInstance::Awaited) if is_inside => self.has_newcomer = true,
             Some(ToInstance::Finished) => self.activity = Activity::Done,
+            Some(ToInstance::Left) => self.activity = Activity::Done,
             Some(ToInstance::Abort(_) | ToInstance::Refused(_)) => self.activity = Activity::Failed,
             _ => {}
         }
@@ -191,7 +196,10 @@ impl Process {
     }
 
     fn offer(&self) -> Offer {
-        let topology = Topology::new(self.members().count(), REPLICAS, self.index()).unwrap();
+        let members = self.membership.iter().flat_map(|all| &all.members);
+        let shares = Vec::from_iter(members.map(|member| member.replicas));
+        let topology = Topology::of_shares(&shares, self.index()).unwrap();
+        assert!(topology.num_local_replicas() > 0 && topology.num_total_replicas() == REPLICAS);
         let row = |replica| self.weights.unwrap_or_default().row(replica);
         Offer {
             activity: self.activity,

@@ -5,7 +5,7 @@ mod waits;
 
 use std::{collections::HashSet, time::Duration};
 
-use super::{Event, generations::Generations, roster, wording};
+use super::{Event, balance::Balance, generations::Generations, roster, wording};
 use crate::{
     Config, Failure, FailureKind, Transport,
     protocol::message::{
@@ -58,6 +58,10 @@ impl Instance {
 
 pub struct State {
     instances: Vec<Instance>,
+    /// The first seats, with which the job starts. The others are added for hosts that arrive.
+    founders: usize,
+    healing_replicas: Option<usize>,
+    balance: Balance,
     timeout: Duration,
     collective_timeout: Duration,
     salt: [u8; 32],
@@ -77,6 +81,9 @@ impl State {
         let instances = config.topology.num_instances();
         Self {
             instances: (0..instances).map(|_| Instance::default()).collect(),
+            founders: instances,
+            healing_replicas: config.elasticity.healing_replicas,
+            balance: Balance::new(config.topology.num_total_replicas()),
             timeout: config.timeout,
             collective_timeout: config.collective_timeout,
             salt,
@@ -96,9 +103,16 @@ impl State {
 
     /// Admits an instance. An error is the answer to send before its connection is closed.
     pub fn join(&mut self, join: Join) -> Result<(), ToInstance> {
-        let (instance, expected) = (join.index, self.instances.len());
+        let (instance, expected) = (join.index, self.founders);
         let instances = join.settings.instances;
-        if instances != expected || instance >= expected {
+        let is_newcomer = instance < self.instances.len() && self.generations.is_newcomer(instance);
+        if (expected..self.instances.len()).contains(&instance) && !is_newcomer {
+            let reason = format!(
+                "instance {instance} came late, and can join only the loop that was running"
+            );
+            return Err(ToInstance::Refused(reason));
+        }
+        if !is_newcomer && (instances != expected || instance >= expected) {
             let reason = format!("the job there has {expected} instances, not {instances}");
             return Err(ToInstance::Refused(reason));
         }
@@ -119,7 +133,7 @@ impl State {
             ..Instance::default()
         };
         self.outputs.push(Output::Event(Event::Joined { instance }));
-        if self.generations.is_newcomer(instance) {
+        if is_newcomer {
             self.instances[instance].phase = Phase::Running;
             self.outputs
                 .push(Output::To(instance, ToInstance::Newcomer));
@@ -147,7 +161,19 @@ impl State {
                 entry.phase = Phase::Leaving;
                 self.generations.depart(instance);
             }
-            ToCoordinator::Step(step) => self.step = self.step.max(Some(step)),
+            ToCoordinator::Step(step) => {
+                self.step = self.step.max(Some(step));
+                self.generations.note_step(instance);
+            }
+            ToCoordinator::Worked(time, steps) => self.balance.record(instance, time, steps),
+            ToCoordinator::WillHeal => {
+                self.balance.replicas = self.healing_replicas.unwrap_or(self.balance.replicas);
+                self.outputs.push(Output::Event(Event::WillHeal));
+            }
+            ToCoordinator::WantsToLeave => {
+                self.outputs
+                    .push(Output::Event(Event::WantsToLeave { instance }));
+            }
             ToCoordinator::Heals(traits) => self.generations.declare(instance, traits),
             ToCoordinator::Rejoin(endpoint, standing) => {
                 if let Some(join) = &mut entry.join {
@@ -212,20 +238,21 @@ impl State {
     }
 
     fn review_rendezvous(&mut self) {
-        let present = self.instances.iter().filter_map(Instance::joined).count();
-        let exited = self.instances.iter().position(|entry| entry.has_exited);
+        let founders = &self.instances[..self.founders];
+        let present = founders.iter().filter_map(Instance::joined).count();
+        let exited = founders.iter().position(|entry| entry.has_exited);
         if let Some(instance) = exited.filter(|_| present > 0) {
             let message =
                 format!("instance {instance} exited while others waited for it in the rendezvous");
             self.fail(Failure::new(FailureKind::Died, instance, message));
-        } else if present == self.instances.len() {
-            self.generations.begin_round();
+        } else if present == self.founders {
+            self.generations.begin_round(present);
             let everyone: Vec<_> = (0..present).map(|i| (i, Standing::Holds(0))).collect();
-            match self.roster(&everyone) {
+            match self.agree().and_then(|()| self.roster(&everyone)) {
                 Ok(roster) => self.outputs.push(Output::All(ToInstance::Roster(roster))),
                 Err(failure) => self.fail(failure),
             }
-            self.instances
+            self.instances[..present]
                 .iter_mut()
                 .for_each(|s| s.phase = Phase::Running);
             self.rendezvous_age = Duration::ZERO;
@@ -233,20 +260,27 @@ impl State {
         }
     }
 
-    fn roster(&self, seats: &[(usize, Standing)]) -> Result<Roster, Failure> {
+    /// Checks that the founders have the same settings, and takes their replica count.
+    fn agree(&mut self) -> Result<(), Failure> {
+        let joins = Vec::from_iter(self.instances.iter().filter_map(Instance::joined));
+        let settings = joins[0].settings;
+        self.balance = Balance::new(settings.replicas);
+        let Some(other) = joins.iter().find(|join| join.settings != settings) else {
+            return Ok(());
+        };
+        let message = format!(
+            "instances disagree: instance 0 has {}, but instance {} has {}",
+            wording::settings(&settings),
+            other.index,
+            wording::settings(&other.settings),
+        );
+        Err(Failure::new(FailureKind::Mismatch, other.index, message))
+    }
+
+    fn roster(&mut self, seats: &[(usize, Standing)]) -> Result<Roster, Failure> {
         let join = |&(seat, _): &(usize, _)| self.instances[seat].join.as_deref().cloned();
         let joins: Vec<_> = seats.iter().filter_map(join).collect();
         let settings = joins[0].settings;
-        let mismatch = |instance, message| Failure::new(FailureKind::Mismatch, instance, message);
-        if let Some(other) = joins.iter().find(|join| join.settings != settings) {
-            let message = format!(
-                "instances disagree: instance 0 has {}, but instance {} has {}",
-                wording::settings(&settings),
-                other.index,
-                wording::settings(&other.settings),
-            );
-            return Err(mismatch(other.index, message));
-        }
         let peers = roster::peers(&joins);
         let elsewhere = peers.iter().position(|peer| peer.host != peers[0].host);
         if let Some(instance) = elsewhere.filter(|_| settings.transport == Transport::Shm) {
@@ -254,9 +288,11 @@ impl State {
                 "transport shm needs one host, but instance {instance} is not on the host of \
                  instance 0: use auto or tcp"
             );
-            return Err(mismatch(instance, message));
+            return Err(Failure::new(FailureKind::Mismatch, instance, message));
         }
-        let member = |(join, &(seat, standing)): (&Join, _)| Member {
+        let shares = (self.balance).divide(&Vec::from_iter(seats.iter().map(|&(seat, _)| seat)));
+        let member = |((join, &(seat, standing)), replicas): ((&Join, _), _)| Member {
+            replicas,
             seat,
             first_on_host: join.first_on_host,
             standing,
@@ -264,7 +300,7 @@ impl State {
         let membership = Membership {
             generation: self.generations.number,
             restarts: self.generations.policy.restarts,
-            members: joins.iter().zip(seats).map(member).collect(),
+            members: joins.iter().zip(seats).zip(shares).map(member).collect(),
         };
         Ok(Roster {
             salt: self.salt,

@@ -16,6 +16,7 @@ impl State {
             self.age_rendezvous(elapsed);
             self.age_waits(elapsed);
             self.age_regrouping(elapsed);
+            self.weigh_replicas(elapsed);
         }
     }
 
@@ -75,7 +76,7 @@ impl State {
         let age = self.rendezvous_age;
         if age >= self.collective_timeout || (was_young && age >= NOTICE_AFTER) {
             let is_missing = |&instance: &usize| self.instances[instance].joined().is_none();
-            let missing: Vec<_> = (0..self.instances.len()).filter(is_missing).collect();
+            let missing: Vec<_> = (0..self.founders).filter(is_missing).collect();
             let message = wording::have_not_arrived(&missing, "the rendezvous");
             self.complain(age, missing[0], &message);
         }

@@ -69,7 +69,7 @@ class Job:
 
     @property
     def is_newcomer(self) -> bool:
-        """Whether this process replaces a lost instance, and has yet to enter the loop."""
+        """Whether this process has come to a job under way, and has yet to enter the loop."""
         return self._team.member.is_newcomer
 
     def steps(
@@ -162,7 +162,7 @@ class Job:
         with team.naming_mistakes():
             if self.is_newcomer:
                 raise UsageError(
-                    "this process replaces a lost instance, and has no weights to evaluate until "
+                    "this process has come to a running job, and has no weights to evaluate until "
                     "it enters the loop: before that, evaluate only `if not job.is_newcomer`"
                 )
             batch_size = _count("batch_size", batch_size)

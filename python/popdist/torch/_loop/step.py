@@ -1,6 +1,7 @@
 """One step: a batch for each local replica, and then the mean gradient of the whole job."""
 
 import operator
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -131,6 +132,7 @@ class Step:
             while result is None:
                 done = {replica: it for replica, it in done.items() if replica in team.replicas}
                 gradients.hold(team.replicas, done)
+                is_whole_step, started = not done, time.perf_counter_ns()
                 for replica in team.replicas:
                     if replica not in done:
                         share = Share()
@@ -141,6 +143,8 @@ class Step:
                         if replica == 0:
                             share.integer_buffers = buffers.integers(changes)
                         done[replica] = share, changes
+                if is_whole_step:
+                    team.member.record_work(time.perf_counter_ns() - started)
                 local = [done[replica] for replica in team.replicas]
                 result = team.attempt(partial(self._sum, local, flags, buffers))
             self._apply(result, buffers)

@@ -4,6 +4,7 @@ Instances differ by at most one operation, since each needs all of them. So ever
 the result of its last, for a peer that missed it.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -34,7 +35,15 @@ class Keeper(Protocol):
 
 class Team:
     def __init__(self) -> None:
-        self._take_place(_core.Member(_job.world()))
+        self._take_place(_core.Member(_job.world()).prepare_to_heal())
+        told = _job.take_told_replica_count()
+        if told not in (None, self.total_replicas) and self.member.index == 0:
+            print(
+                f"warning: the script was told of {told} replica(s) before it made its Job, and "
+                f"the Job has {self.total_replicas}, the most that --nnodes allows. Ask after "
+                "Job(...), or give --num-replicas",
+                file=sys.stderr,
+            )
         self.finished: int | None = None if self.member.is_newcomer else 0
         self.keeper: Keeper | None = None
         self._last = Result()

@@ -46,6 +46,7 @@ use timing::Timing;
 use trainer::Trainer;
 
 pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
+    instance.move_to(instance.communicator.prepare_to_heal()?);
     options.check_output_spares_model()?;
     let source = Source::open(&options.model, options.using)?;
     let data = options.load_data(&source.needs_for(options), instance.threads)?;
@@ -95,7 +96,7 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// Trains from the last checkpoint. It ends with no outcome when a newcomer is to be admitted.
+    /// Trains from the last checkpoint. It ends with no outcome when the layout is to change.
     fn generation(&mut self, instance: &Instance) -> Result<Option<Outcome>> {
         let (mut trainer, mut recovery) = self.start(instance)?;
         self.start_healing(instance)?;

@@ -51,7 +51,7 @@ impl Totals {
 
 impl Trainer<'_> {
     /// Trains up to the last step and saves it. A signal ends this early with a `Stopped` error, and
-    /// a newcomer with no totals.
+    /// a change of layout with no totals.
     pub fn run(&mut self, recovery: &mut Recovery, start: Start) -> Result<Option<Totals>> {
         let first_step = self.session.steps();
         let mut log = recovery
@@ -116,7 +116,9 @@ impl Trainer<'_> {
         let link_before = self.session.communication_time();
         self.session.run()?;
         let whole = started.elapsed();
-        self.timing.link += self.session.communication_time() - link_before;
+        let link = self.session.communication_time() - link_before;
+        (self.instance.communicator).record_work(whole.saturating_sub(link));
+        self.timing.link += link;
         self.timing.data += loading;
         self.timing.session += whole - loading;
 
