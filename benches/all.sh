@@ -24,6 +24,7 @@ python=$scratch/wheel/bin/python
 "$python" -m pip install -q . pandas pyarrow scikit-learn torchft 'opentelemetry-sdk==1.39.*'
 bench python_loop
 bench healing
+bench elastic
 bench tables
 bench data_memory "${CARGO_TARGET_DIR:-target}/release/poprun-rs"
 

@@ -1,4 +1,5 @@
-"""Times a 64 MiB all-reduce between 4 network namespaces on links shaped to 1 Gbit/s.
+"""Times a 64 MiB all-reduce, plain and encrypted: between 4 network namespaces on links shaped to
+1 Gbit/s, and on loopback. It fails if encryption keeps under 90% of the speed on those links.
 
 sudo python3 benches/all_reduce_network.py     (needs iproute2)
 """
@@ -7,7 +8,9 @@ import json
 import os
 import secrets
 import subprocess
+import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -37,10 +40,11 @@ def make_hosts(cleanup: ExitStack) -> list[str]:
     return hosts
 
 
-def time_all_reduce(binary: Path, hosts: list[str], cleanup: ExitStack) -> float:
+def time_all_reduce(binary: Path, hosts: list[str], cleanup: ExitStack, encrypt: str) -> float:
     job = {
         "POPDIST_NUM_INSTANCES": str(HOSTS),
         "POPDIST_RENDEZVOUS": "10.0.0.1:29411",
+        "POPDIST_ENCRYPT": encrypt,
         "POPDIST_SECRET": secrets.token_hex(32),
     }
     bench = [str(binary), "bench", "all-reduce", "--json", "--bytes", str(BYTES)]
@@ -54,12 +58,32 @@ def time_all_reduce(binary: Path, hosts: list[str], cleanup: ExitStack) -> float
     return float(json.loads(outputs[0])["seconds"])
 
 
+def time_on_loopback(size: int, encrypt: str) -> float:
+    launch = [str(harness.binary()), "-n", "2", "--transport", "tcp", "--encrypt", encrypt]
+    bench = ["bench", "all-reduce", "--json", "--bytes", str(size)]
+    return float(harness.result([*launch, *bench])["seconds"])
+
+
 def main() -> None:
-    binary = harness.binary()
+    binary, times = harness.binary(), {}
     with ExitStack() as cleanup:
-        seconds = time_all_reduce(binary, make_hosts(cleanup), cleanup)
+        shaped = partial(time_all_reduce, binary, make_hosts(cleanup), cleanup)
+        cases = {
+            "4 hosts at 1 Gbit/s, 64 MiB": shaped,
+            "2 instances on loopback, 64 MiB": partial(time_on_loopback, BYTES),
+            "2 instances on loopback, 8 B": partial(time_on_loopback, 8),
+        }
+        for name, measure in cases.items():
+            times[name] = harness.medians({it: partial(measure, it) for it in ["off", "on"]}, 3)
+    rows = [
+        [name, f"{it['off'] * 1e3:.4g}", f"{it['on'] * 1e3:.4g}", f"{it['off'] / it['on']:.0%}"]
+        for name, it in times.items()
+    ]
+    harness.print_table(["ms", "plain", "encrypted", "speed kept"], rows)
+    plain, encrypted = next(iter(times.values())).values()
     bound = 2 * (HOSTS - 1) / HOSTS * BYTES * 8 / BITS_PER_SECOND
-    print(f"{seconds:.3f} s against the ring's bound of {bound:.3f} s: {bound / seconds:.1%}")
+    print(f"The ring's bound on those links is {bound:.3f} s: {bound / encrypted:.1%} encrypted")
+    sys.exit("missed: 90% of the plain speed" if plain < 0.9 * encrypted else 0)
 
 
 if __name__ == "__main__":
