@@ -100,7 +100,7 @@ fn a_bad_json_line_is_named() {
     for (line, words) in [
         (r#"{"a": 1, "y": 0"#, &["line 2"][..]),
         (r#"[{"a": 1, "y": 0}]"#, &["line 2", "lines=True"]),
-        (r#"{"a": NaN, "y": 0}"#, &["line 2", "null for a gap"]),
+        (r#"{"a": Infinity, "y": 0}"#, &["line 2", "null for a gap"]),
         (r#"{"a": [1], "y": 0}"#, &["line 2", "\"a\"", "--ignore"]),
         (r#"{"a": 1, "a": 2, "y": 0}"#, &["row 2", "twice"]),
         (r#"{"a": "1,234", "y": 0}"#, &["row 2", "--decimal"]),

@@ -3,6 +3,7 @@
 use super::cell::{Cell, Meaning};
 use super::names::Names;
 use super::numbers::{Advice, Numbers};
+use crate::decimal::Decimal;
 use crate::encoding::Treatment;
 
 /// A column with more different names is free text or an id, unless `--categorical` names it.
@@ -92,8 +93,9 @@ impl Feature {
     }
 
     /// The cell's number, or the code of its name, or NaN for neither.
-    #[inline(always)]
-    pub fn take(&mut self, row: usize, cell: Cell, meaning: Meaning) -> f32 {
+    #[inline(never)]
+    pub fn take(&mut self, row: usize, cell: Cell, decimal: Option<Decimal>) -> f32 {
+        let meaning = cell.meaning(decimal);
         match meaning {
             Meaning::Gap | Meaning::Placeholder => {}
             Meaning::Word => self.count(1, Kind::Categories),
@@ -112,6 +114,14 @@ impl Feature {
         };
         self.gaps += usize::from(value.is_nan());
         value
+    }
+
+    /// [`take`](Self::take) for a parsed number among numbers, which most cells of a large table are.
+    #[inline(always)]
+    pub fn take_plain(&mut self, number: f64) -> Option<f32> {
+        let is_taken = self.kind == Kind::Numbers && self.numbers.take_plain(number);
+        self.lead_of_words -= i64::from(is_taken);
+        is_taken.then_some(number as f32)
     }
 
     #[inline]

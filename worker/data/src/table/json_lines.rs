@@ -35,12 +35,10 @@ pub fn read(path: &Path, request: Request) -> Result<RawSplit> {
 }
 
 fn feed(text: &str, keys: &Keys, choice: &Choice, scan: &mut Scan) -> Result<()> {
-    let mut values = Vec::new();
     for (row, line) in lines(text) {
-        values.clear();
-        values.resize_with(keys.names.len(), || None);
+        let mut values = Vec::from_iter(keys.names.iter().map(|_| None));
         let mut repeated = None;
-        parse(row, line, |position, key, value| {
+        parse(row, &line, |position, key, value| {
             let column = keys.column(position, key).expect("every key was listed");
             repeated = repeated.or(values[column].replace(value).map(|_| column));
         })?;
@@ -65,10 +63,30 @@ fn feed(text: &str, keys: &Keys, choice: &Choice, scan: &mut Scan) -> Result<()>
 }
 
 /// The lines that are not blank, each with its number.
-fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+fn lines(text: &str) -> impl Iterator<Item = (usize, Cow<'_, str>)> {
     let end = if text.contains('\n') { '\n' } else { '\r' };
     let lines = text.split(end).map(|line| line.trim_matches(is_padding));
-    (1..).zip(lines).filter(|(_, line)| !line.is_empty())
+    let filled = (1..).zip(lines).filter(|(_, line)| !line.is_empty());
+    filled.map(|(row, line)| (row, with_null_for_nan(line)))
+}
+
+/// Python's `json` module writes a gap as a bare `NaN`, which JSON does not have.
+fn with_null_for_nan(line: &str) -> Cow<'_, str> {
+    if !line.contains("NaN") {
+        return line.into();
+    }
+    let (mut is_quoted, mut is_escaped, mut mended) = (false, false, String::new());
+    for piece in line.split_inclusive("NaN") {
+        for byte in piece.bytes() {
+            is_quoted ^= byte == b'"' && !is_escaped;
+            is_escaped = byte == b'\\' && !is_escaped;
+        }
+        match piece.strip_suffix("NaN").filter(|_| !is_quoted) {
+            Some(before) => mended.extend([before, "null"]),
+            None => mended.push_str(piece),
+        }
+    }
+    mended.into()
 }
 
 /// Every key of a file.
@@ -87,7 +105,7 @@ impl Keys {
         let mut following = vec![None];
         for (row, line) in lines(text) {
             let mut place = 0;
-            parse(row, line, |position, key, IgnoredAny| {
+            parse(row, &line, |position, key, IgnoredAny| {
                 if let Some(column) = found.column(position, key) {
                     place = column + 1;
                 } else if found.names.len() <= COLUMNS_MAX {
@@ -224,5 +242,19 @@ fn whole(rounded: f64, exact: impl ToString) -> Value<'static> {
     match rounded.abs() < EXACT_MAX {
         true => Value::Plain(Cell::Number(rounded)),
         false => Value::Text(exact.to_string().into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_bare_nan_becomes_null() {
+        let line = r#"{"NaN": NaN, "b": "\"NaN\\", "c": NaN}"#;
+        assert_eq!(
+            with_null_for_nan(line),
+            r#"{"NaN": null, "b": "\"NaN\\", "c": null}"#
+        );
     }
 }

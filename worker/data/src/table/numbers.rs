@@ -51,6 +51,13 @@ impl Numbers {
         number
     }
 
+    /// Whether `number` could be taken with no further check.
+    #[inline(always)]
+    pub fn take_plain(&mut self, number: f64) -> bool {
+        self.has_others_than_0_and_1 |= (number != 0.0) & (number != 1.0);
+        !self.has_truth_values
+    }
+
     /// Whether a later part can be joined without missing the cell that mixes two kinds.
     pub fn fits(&self, later: &Self) -> bool {
         let is_mixed = (self.has_truth_values || later.has_truth_values)

@@ -81,8 +81,11 @@ impl<'a> Scan<'a> {
     pub fn row<'c>(&mut self, row: usize, cell: impl Fn(usize) -> Cell<'c>) -> Result<()> {
         let features = self.features.iter_mut().zip(&self.choice.features);
         for ((feature, &column), bytes) in features.zip(&mut self.row_bytes) {
-            let cell = cell(column);
-            let value = feature.take(row, cell, cell.meaning(self.decimal));
+            let plain = match cell(column) {
+                Cell::Parsed(_, number) => feature.take_plain(number),
+                _ => None,
+            };
+            let value = plain.unwrap_or_else(|| feature.take(row, cell(column), self.decimal));
             *bytes = value.to_le_bytes();
         }
         for (index, &column) in self.choice.labels.iter().enumerate() {
