@@ -11,8 +11,8 @@ use crate::copy::{copy, stream};
 /// Smaller packets always go through the cache.
 const TIMED_FROM_BYTES: usize = 32 << 10;
 /// A send with this much left is always streamed, since a buffer of that size is not in the cache
-/// anyway.
-const STREAM_FROM_BYTES: usize = 2 << 20;
+/// anyway. Two smaller ones fit a last-level cache of 32 MiB, where streaming would only slow them.
+const STREAM_FROM_BYTES: usize = 12 << 20;
 /// One timed packet in this many takes the way that seems slower, to keep its cost up to date.
 const PROBE_EVERY: u32 = 31;
 /// Streaming costs the reader time too, so it has to be this much faster for the writer.
