@@ -2,4 +2,5 @@
 # The runtime's tests, with debug assertions and overflow checks on in the kernels too.
 source "$(dirname "$0")/../common.sh"
 
-cargo test --locked -p poprun-runtime -p poprun-cpu --config runtime/checked.toml
+# Naming no package keeps the features of the tests' build, so no dependency is compiled again.
+cargo test --locked --test runtime --config runtime/checked.toml

@@ -50,9 +50,9 @@ def _build_launcher(profile: str, linking: list[str]) -> str:
 def _link_for_manylinux(version: str) -> list[str]:
     """Sets Zig up as the linker, and returns the arguments that make `cargo rustc` use it.
 
-    Zig can link against an older glibc than this system has. The only C code is Zstandard's,
-    which needs nothing new of glibc. So only the last step of a build changes, and the crates that
-    are already compiled are reused.
+    Zig can link against an older glibc than this system has. The only C code is Zstandard's and
+    ring's, which need nothing new of glibc. So only the last step of a build changes, and the
+    crates that are already compiled are reused.
     """
     target = f"{platform.machine()}-linux-gnu.{version.replace('_', '.')}"
     os.environ["CARGO_ZIGBUILD_PYTHON_PATH"] = sys.executable

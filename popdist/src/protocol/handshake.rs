@@ -6,7 +6,10 @@
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
-use snow::{Builder, HandshakeState};
+use snow::{
+    Builder, HandshakeState,
+    resolvers::{DefaultResolver, FallbackResolver, RingResolver},
+};
 
 use super::records::Cipher;
 
@@ -78,7 +81,9 @@ impl Handshake {
         encrypts: bool,
         build: fn(Builder<'a>) -> Result<HandshakeState, snow::Error>,
     ) -> Self {
-        let builder = PROTOCOL.parse().map(Builder::new);
+        // ring has the faster cipher, and no key exchange that snow can use.
+        let primitives = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));
+        let builder = (PROTOCOL.parse()).map(|it| Builder::with_resolver(it, Box::new(primitives)));
         let noise = builder.and_then(|it| build(it.psk(0, &key.0)?.prologue(greeting)?));
         Self {
             noise: noise.expect("the protocol's primitives are compiled in"),

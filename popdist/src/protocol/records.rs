@@ -52,15 +52,16 @@ impl Cipher {
 
     /// The length of the body that follows `head`.
     pub fn open_head(&self, head: &[u8]) -> Result<usize, Tampered> {
-        let mut length = [0; 2];
+        let mut length = [0; HEAD_BYTES];
         self.open(head, &mut length)?;
-        match usize::from(u16::from_le_bytes(length)) {
+        match usize::from(u16::from_le_bytes([length[0], length[1]])) {
             length @ 1..=PAYLOAD_BYTES_MAX => Ok(length + TAG_BYTES),
             _ => Err(Tampered),
         }
     }
 
-    /// Writes the payload of `body` at the start of `payload`, and returns its length.
+    /// Writes the payload of `body` at the start of `payload`, and returns its length. With room
+    /// for the whole body there, it allocates nothing.
     pub fn open(&self, body: &[u8], payload: &mut [u8]) -> Result<usize, Tampered> {
         let nonce = self.opened.fetch_add(1, Ordering::Relaxed);
         (self.noise.read_message(nonce, body, payload)).map_err(|_| Tampered)
