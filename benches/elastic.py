@@ -62,7 +62,9 @@ def pauses(name: str) -> tuple[list[float], list[float]]:
     """How much longer than usual the steps are at which a second node comes, and goes."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    launch = f"--nnodes 1:2 --rdzv-endpoint localhost:{port} --threads 1 --transport tcp --encrypt on"
+    launch = (
+        f"--nnodes 1:2 --rdzv-endpoint localhost:{port} --threads 1 --transport tcp --encrypt on"
+    )
     with tempfile.TemporaryDirectory() as path:
         folder = Path(path)
         node = [LAUNCHER, *launch.split(), *program(name, folder, "mlp", 32)]
@@ -82,7 +84,9 @@ def admission() -> None:
     rows = []
     for name in ["train", "Job"]:
         coming, going = pauses(name)
-        rows.append([name, *(f"{statistics.median(it):.3f} ({max(it):.3f})" for it in (coming, going))])
+        rows.append(
+            [name, *(f"{statistics.median(it):.3f} ({max(it):.3f})" for it in (coming, going))]
+        )
         if statistics.median(coming) > 0.2:
             missed.append(f"the pause of {name}")
     print_table(["pause, s: median (most)", "a node comes", "it goes"], rows)

@@ -16,15 +16,15 @@ def history(launcher, folder):
     """One node starts, a second comes and goes, and the job ends."""
     folder.mkdir()
     line = (
-        f"--nnodes 1:2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-endpoint localhost:{free_port()} "
-        "--rdzv-id job --max-restarts 1 "
+        f"--nnodes 1:2 --nproc-per-node 1 --rdzv-endpoint localhost:{free_port()} "
+        "--rdzv-backend c10d --rdzv-id job --max-restarts 1 "
         "--rdzv-conf last_call_timeout=1,keep_alive_interval=2,start_up_time=0"
     )
     # With the store that torchrun shares by default, restarted workers may dial dead peers' ports.
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
     def node(name):
-        log = cleanup.enter_context(open(folder / name, "w"))
+        log = cleanup.enter_context((folder / name).open("w"))
         words = [*launcher, *line.split(), PROGRAMS / "elastic_ddp.py"]
         process = subprocess.Popen(words, cwd=folder, env=variables, stdout=log, stderr=log)
         cleanup.enter_context(process)

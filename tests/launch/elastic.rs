@@ -66,6 +66,20 @@ fn arrivals_and_departures_use_up_no_restart() {
 }
 
 #[test]
+fn a_failure_in_the_place_of_a_node_that_left_is_a_failure() {
+    let port = free_port();
+    let start = |script| node(port, "--nnodes 1:2", script).start();
+    let first = start(REPORT_AND_WAIT);
+    first.wait_for_output("rank 0 of 1", 1);
+    let second = start(REPORT_AND_WAIT);
+    second.wait_for_output("rank 1 of 2", 1);
+    let spare = start("exit 7");
+    spare.wait_for_output("waits as a spare", 1);
+    stop(second);
+    first.finish().exits_with(7);
+}
+
+#[test]
 fn instances_beyond_the_replicas_are_spares() {
     let port = free_port();
     let start = || {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 
-use crate::common::{Running, free_port};
+use crate::common::{BINARY, Running, free_port, poprun};
 use crate::harness::{SMALL, Sandbox, count, hash};
 
 pub const ENDLESS: &str = "--epochs 1000000 --output run";
@@ -117,6 +117,26 @@ fn a_node_that_cannot_do_the_same_work_is_turned_away() {
             .says(reason);
     }
     nodes.sandbox.assert_ends_as_quiet_run(job, finish_with(2));
+}
+
+#[test]
+fn a_program_that_turns_out_to_heal_gets_the_replicas_of_the_range() {
+    let (sandbox, port) = (Sandbox::new(), free_port());
+    let node = |count: u32| {
+        let launch =
+            format!("--nnodes 2 --rdzv-endpoint localhost:{port} --nproc-per-node {count}");
+        let mut launcher = poprun(&format!("{launch} --no-tags env"));
+        sandbox.spawn(
+            launcher
+                .arg(BINARY)
+                .args(format!("{SMALL} --max-steps 9").split(' ')),
+        )
+    };
+    let first = node(1);
+    first.wait_for_output("so it waits", 1);
+    node(3).finish().succeeds();
+    let quiet = sandbox.result(&format!("--num-replicas 2 {SMALL} --max-steps 9"));
+    assert_eq!(hash(&first.finish().succeeds().result()), hash(&quiet));
 }
 
 #[test]

@@ -39,7 +39,7 @@ struct Host {
 /// What is new about a host that has failed.
 #[derive(Debug, PartialEq)]
 pub(super) enum Prospect {
-    /// Nothing, since it is one more try that has failed.
+    /// Nothing: one more try has failed, or all its instances were left out before.
     Unchanged,
     WillBeTried,
     KeepsFailing,
@@ -134,7 +134,10 @@ impl Fleet {
         } else {
             entry.failed_tries += 1;
         }
-        if entry.failures >= FAILURES_MAX {
+        if entry.instances == 0 {
+            entry.presence = Presence::Gone;
+            return Prospect::Unchanged;
+        } else if entry.failures >= FAILURES_MAX {
             entry.presence = Presence::Gone;
             return Prospect::GivenUp;
         }

@@ -79,23 +79,15 @@ impl Balance {
         let Some(costs) = self.close_window() else {
             return false;
         };
-        if self.better_shares(&costs).is_none() {
+        let Some(better) = self.better_shares(&costs) else {
             (self.costs, self.suspected) = (costs, None);
             return false;
-        }
-        let Some(earlier) = self.suspected.replace(costs.clone()) else {
-            return false;
         };
-        // What slows a member for one window alone, such as warming up, drops out here.
-        let lower = costs
-            .iter()
-            .zip(earlier.values())
-            .map(|((&seat, a), b)| (seat, *a.min(b)));
-        let lower = BySeat::from_iter(lower);
-        let pays = (self.better_shares(&lower))
-            .is_some_and(|it| self.gains(&it, &earlier) && self.gains(&it, &costs));
+        // What slows a member for one window alone, such as warming up, does not pass this.
+        let earlier = self.suspected.replace(costs.clone());
+        let pays = earlier.is_some_and(|earlier| self.gains(&better, &earlier));
         if pays {
-            (self.costs, self.calm) = (lower, Duration::ZERO);
+            (self.costs, self.calm) = (costs, Duration::ZERO);
             self.window = WINDOW_MAX.min(2 * self.window);
         }
         pays

@@ -1,4 +1,4 @@
-"""An elastic DDP script as PyTorch's tutorials have it. It trains until the file `enough` exists."""
+"""An ordinary elastic DDP script. It trains until the file `enough` exists."""
 
 import os
 import time

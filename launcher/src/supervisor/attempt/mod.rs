@@ -111,12 +111,8 @@ impl<'a> Attempt<'a> {
             (None, Some(cause)) => self.report_on_failed_start(cause),
             (None, None) => self.report_without_failure(),
         };
-        if self.job.config.options.balance
-            && report.status == 0
-            && !self.job.heals
-            && !self.job.config.program.is_built_in()
-        {
-            self.job.announce("poprun-rs: --balance had no effect: it serves train, popdist.torch.Job and other programs that heal");
+        if report.status == 0 && !self.job.config.program.is_built_in() {
+            self.name_unused_options();
         }
         let failed = self
             .seats
@@ -126,6 +122,17 @@ impl<'a> Attempt<'a> {
             .map(|&it| self.job.layout.host_of(it))
             .collect();
         Outcome::Ended { report, failed_on }
+    }
+
+    /// Only the end of a program shows that it never came to need these.
+    fn name_unused_options(&self) {
+        let options = &self.job.config.options;
+        if options.balance && !self.job.heals {
+            self.job.announce("poprun-rs: --balance had no effect: it serves train, popdist.torch.Job and other programs that heal");
+        }
+        if options.replace_gloo && !self.uses_popdist && self.job.layout.instances() > 1 {
+            self.job.announce("poprun-rs: --replace-gloo had no effect: the program made no group with Gloo alone, or its Python lacks the package poprun-rs");
+        }
     }
 
     /// The signal with which the launcher has asked the instances to save and stop.
@@ -321,12 +328,6 @@ impl<'a> Attempt<'a> {
             Event::HealingEnded => self.dismiss_newcomers(),
             _ => {}
         }
-    }
-
-    /// The program heals, so its replica count holds from here on.
-    fn fix_replicas(&mut self, unless_fixed: u32) {
-        self.job.heals = true;
-        self.job.layout.replicas = *self.job.replicas.get_or_insert(unless_fixed);
     }
 
     fn on_tick(&mut self) {

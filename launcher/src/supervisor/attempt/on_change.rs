@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use popdist::coordinator::Coordinator;
 use tokio::time::Instant;
 
+use super::seats::Seats;
 use super::{Attempt, Phase};
 use crate::connections::Joined;
 use crate::hosts::Host;
@@ -85,6 +86,8 @@ impl Attempt<'_> {
         job.layout = job.fleet.layout(job.replicas);
         let instances = job.layout.instances();
         (self.blame, self.mpi) = (Blame::new(instances), World::new(instances));
+        // What was noted of hosts that went meanwhile holds for the last layout.
+        self.seats = Seats::default();
         true
     }
 
@@ -92,6 +95,22 @@ impl Attempt<'_> {
         self.changes.started = Some(Instant::now());
         if self.job.door.is_some() && self.job.config.shows_table() {
             self.job.announce(&self.job.config.table(&self.job.layout));
+        }
+    }
+
+    /// The program heals, so its replica count holds from here on.
+    pub(super) fn fix_replicas(&mut self, unless_fixed: u32) {
+        let is_news = self.job.replicas.is_none();
+        let replicas = *self.job.replicas.get_or_insert(unless_fixed);
+        (self.job.heals, self.job.layout.replicas) = (true, replicas);
+        // Nodes that are larger than node 0 may have brought more instances than that.
+        if is_news && self.job.layout.instances() > replicas && self.phase == Phase::Running {
+            self.job.announce(&format!(
+                "poprun-rs: the program heals, so it starts again on no more instances than its {}. \
+                 For more, give --num-replicas",
+                counted(replicas, "replica")
+            ));
+            self.end_start(Intent::Resize);
         }
     }
 

@@ -134,6 +134,10 @@ impl State {
     }
 
     fn begin_generation(&mut self, members: &[(usize, Standing)]) {
+        // The launcher is about to start the job again, on fewer instances.
+        if members.len() > self.balance.replicas {
+            return;
+        }
         let roster = match self.roster(members) {
             Ok(roster) => roster,
             Err(failure) => return self.fail(failure),
