@@ -100,7 +100,14 @@ fn a_restart_does_not_resume_the_run_that_it_is_to_overwrite() {
     });
     kill(job.instance(0, 0), Signal::SIGKILL).unwrap();
     job.wait_for_output("restart 1 of 1", 1);
-    fs::read(sandbox.path("trace")).unwrap();
+    // The survivor may wait there by now. Whoever comes later writes a plain file.
+    fs::rename(sandbox.path("trace"), sandbox.path("pipe")).unwrap();
+    let pipe = fs::File::options()
+        .read(true)
+        .write(true)
+        .open(sandbox.path("pipe"));
+    let mut pipe = pipe.unwrap();
+    std::thread::spawn(move || std::io::copy(&mut pipe, &mut std::io::sink()));
     let result = job.finish().succeeds().result();
     assert_eq!(hash(&result), hash(&sandbox.result(&line(options))));
 }
