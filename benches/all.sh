@@ -13,8 +13,8 @@ bench() {
     "$python" "benches/$1.py" "${@:2}" || failed+=("$1")
 }
 
-for name in training inference runtime all_reduce all_reduce_network all_reduce_torch launch \
-    recovery projection images; do
+for name in training inference runtime all_reduce all_reduce_network launch recovery \
+    projection images; do
     bench "$name"
 done
 bench fine_tune "$scratch"
@@ -23,6 +23,7 @@ python=$scratch/wheel/bin/python
 # torchft 0.2 cannot import the latest OpenTelemetry.
 "$python" -m pip install -q . pandas pyarrow scikit-learn torchft 'opentelemetry-sdk==1.39.*'
 bench python_loop
+bench torch_backend
 bench healing
 bench elastic
 bench tables

@@ -12,7 +12,7 @@ use crate::error::BadOptions;
 use crate::hosts::{self, Host};
 use crate::layout::{self, Capacity, Layout, counted};
 use crate::options::mpi::MpiArgs;
-use crate::options::{Elastic, MAX_INSTANCES, Options};
+use crate::options::{Elastic, MAX_INSTANCES, Options, REPLACE_GLOO};
 use crate::output::{Console, Piece, Tags};
 use crate::program::Program;
 use crate::protocol::{Export, Outbox, Stream, ToAgent};
@@ -362,6 +362,9 @@ fn exports(
     instances: u32,
 ) -> Result<Vec<Export>, BadOptions> {
     let mut exports = Vec::new();
+    if options.replace_gloo {
+        exports.extend(export(format!("{REPLACE_GLOO}=1").as_ref(), None)?);
+    }
     let from_mpirun = Vec::from_iter(options.mpirun.exports());
     let for_all = mpi.exports.iter().map(OsStr::new).chain(
         from_mpirun
@@ -433,6 +436,9 @@ fn without_effect(
     }
     if options.balance && program.is_built_in() && !program.is_known_to_heal() {
         names.push("--balance, which serves train,".into());
+    }
+    if options.replace_gloo && program.is_built_in() {
+        names.push("--replace-gloo, which serves PyTorch scripts,".into());
     }
     for name in from_mpi {
         if !names.contains(&name) {

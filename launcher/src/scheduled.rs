@@ -9,7 +9,7 @@ use nix::sys::signal::SigSet;
 use popdist::{Scheduler, Topology};
 
 use crate::error::BadOptions;
-use crate::options::{Options, names_given, print_without_effect};
+use crate::options::{Options, REPLACE_GLOO, names_given, print_without_effect};
 use crate::program::Program;
 
 /// Another launcher's name and job, if that has started this command more than once.
@@ -143,6 +143,7 @@ impl Options {
                 self.transport.map(|transport| transport.to_string()),
             ),
             ("POPDIST_ENCRYPT", self.encrypt.map(|when| when.to_string())),
+            (REPLACE_GLOO, self.replace_gloo.then(|| "1".into())),
             ("POPDIST_TIMEOUT", self.timeout.map(seconds)),
             (
                 "POPDIST_COLLECTIVE_TIMEOUT",

@@ -67,6 +67,8 @@ pub mod shard;
 mod topology;
 mod transport;
 
+#[doc(hidden)]
+pub use communicator::Probe;
 pub use communicator::{Communicator, Handle};
 #[doc(hidden)]
 pub use config::Elasticity;

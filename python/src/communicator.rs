@@ -1,6 +1,6 @@
 //! The communicator's calls.
 
-use popdist::{Config, Error, Reduction, ReplicaGroup};
+use popdist::{Config, Error, Probe, Reduction, ReplicaGroup, Secret, Topology as Layout};
 use pyo3::prelude::*;
 
 use crate::{
@@ -14,6 +14,16 @@ use crate::{
 pub struct Communicator {
     pub(crate) inner: popdist::Communicator,
     timeout: f64,
+}
+
+/// A job whose processes a script has started itself.
+#[derive(FromPyObject)]
+struct OwnJob {
+    size: usize,
+    index: usize,
+    local_size: usize,
+    local_index: usize,
+    rendezvous: String,
 }
 
 /// Runs a call that works in place on `$buffer`.
@@ -60,16 +70,23 @@ impl Communicator {
 
 #[pymethods]
 impl Communicator {
-    /// Joins the job that the environment describes. If `job` is given, it joins a job on this host
-    /// instead: the tuple holds the number of instances, this one's index and the rendezvous.
+    /// Joins the job that the environment describes, or `job`. `secret` serves where there is none.
     #[new]
-    #[pyo3(signature = (job=None, timeout=f64::INFINITY))]
-    fn new(py: Python, job: Option<(usize, usize, String)>, timeout: f64) -> PyResult<Self> {
+    #[pyo3(signature = (job=None, timeout=f64::INFINITY, secret=None))]
+    fn new(
+        py: Python,
+        job: Option<OwnJob>,
+        timeout: f64,
+        secret: Option<String>,
+    ) -> PyResult<Self> {
         let inner = block_on(py, timeout, || {
             let mut config = Config::from_env()?;
-            if let Some((instances, index, rendezvous)) = job {
-                config.topology = popdist::Topology::new(instances, instances, index)?;
-                (config.rendezvous, config.launched) = (Some(rendezvous), false);
+            config.secret = config.secret.or(secret.map(Secret::new));
+            if let Some(job) = job {
+                config.topology = Layout::new(job.size, job.size, job.index)?
+                    .with_host(job.local_index, job.local_size)?;
+                (config.rendezvous, config.launched) = (Some(job.rendezvous), false);
+                (config.replaces, config.generation) = (None, 0);
             }
             config.interrupt = Some(is_interrupted);
             popdist::Communicator::connect(config)
@@ -161,6 +178,12 @@ impl Communicator {
             let input = input.as_input::<T>(None)?;
             self.call(py, || self.inner.send(&input, to))
         })
+    }
+
+    /// True if a message from `source` has come, false if that has gone, and otherwise `None`.
+    fn probe(&self, py: Python, source: usize) -> PyResult<Option<bool>> {
+        let found = self.call(py, || self.inner.probe(source))?;
+        Ok((found != Probe::Silence).then_some(found == Probe::Message))
     }
 
     fn receive(&self, py: Python, mut buffer: Buffer, source: usize) -> PyResult<()> {

@@ -39,7 +39,7 @@ pub fn block_on<T: Send>(
         .map_err(|error| match (RAISED.take(), error) {
             (Some(raised), _) => raised,
             (None, Error::Interrupted) => Timeout::new_err(format!(
-                "timed out after {timeout} s of waiting for other instances"
+                "timed out after {timeout} s of waiting for other instances: the timeout of the group has passed"
             )),
             (None, error) => exception(error),
         })

@@ -1,10 +1,11 @@
 """The torch.distributed backend, and the examples."""
 
+import json
 import os
 import sys
 
 import pytest
-from support import ROOT, launcher, program, run
+from support import ROOT, attempt, launcher, program, run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
 
@@ -19,6 +20,34 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 )
 def test_every_operation_gives_what_gloo_gives(command, ranks):
     assert run(*command, GLOO_SOCKET_IFNAME="lo").count("all checks passed") == ranks
+
+
+def test_every_feature_gives_what_gloo_gives(tmp_path):
+    command = [*launcher(2), *program("torch_features.py", tmp_path)]
+    assert run(*command, GLOO_SOCKET_IFNAME="lo").count("all checks passed") == 2
+
+
+def test_frameworks_train_as_on_gloo(tmp_path):
+    def outcome(backend):
+        output = run(*launcher(2), "--no-tags", *program("frameworks.py", backend, tmp_path))
+        return json.loads(output[output.index('{"group"') :].splitlines()[0])
+
+    ours, theirs = outcome("popdist"), outcome("gloo")
+    assert ours["group"].startswith("popdist") and ours["weights"] == theirs["weights"]
+
+
+def test_an_unchanged_script_gets_the_backend_in_place_of_gloo():
+    script = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.ones(1), group=(group := dist.new_group()))
+dist.monitored_barrier()
+print(dist.get_backend(group), group.name(), int(total))
+"""
+    finished = attempt(*launcher(2), "--no-tags", "--replace-gloo", sys.executable, "-c", script)
+    assert finished.stdout == "gloo popdist 2\n" * 2, finished.stderr
+    assert finished.stderr.count("stands in for") == 1
+    assert "--replace-gloo had no effect" in attempt(*launcher(2), "--replace-gloo", "true").stderr
 
 
 def test_ranks_that_a_script_starts_itself(tmp_path):

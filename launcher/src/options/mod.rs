@@ -21,6 +21,8 @@ pub(crate) use self::torchrun::NodeRange;
 use crate::sys::cpus::Binding;
 
 pub(crate) const MAX_INSTANCES: u32 = 4096;
+/// The variable that carries `--replace-gloo` to the Python package.
+pub(crate) const REPLACE_GLOO: &str = "POPDIST_REPLACE_GLOO";
 const MAX_REPLICAS: u32 = 65_536;
 const MAX_SECONDS: f64 = 1e8;
 
@@ -55,6 +57,10 @@ pub struct Options {
     /// Move replicas from slow instances to fast ones, in a program that heals
     #[arg(long)]
     pub(crate) balance: bool,
+
+    /// Give a PyTorch script that asks for the backend "gloo" the backend "popdist"
+    #[arg(long)]
+    pub(crate) replace_gloo: bool,
 
     /// Check the options, print the layout and start nothing
     #[arg(long)]

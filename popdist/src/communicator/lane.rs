@@ -8,13 +8,15 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use rustix::event::{PollFlags, Timespec, poll};
+
 use super::{driver::Driver, handle::Queue, tuning::tuning};
 use crate::{
     ReplicaSet, Result,
-    algorithms::{Plan, Planner, Team, Workspace},
+    algorithms::{Fault, Plan, Planner, Team, Wire, Workspace},
     mutex::lock,
     protocol::call::{Call, digest},
-    session::Session,
+    session::{Session, TICK},
     transport::Channels,
 };
 
@@ -42,6 +44,17 @@ pub struct Lane {
     pub position: usize,
     pub queue: Arc<Queue>,
     engine: Mutex<Engine>,
+}
+
+/// What a look at a channel has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    /// Nothing yet.
+    Silence,
+    /// A receive would not have to wait for the sender to call.
+    Message,
+    /// The peer has gone, and has left nothing to read.
+    Gone,
 }
 
 /// The instances that make one sequence of calls.
@@ -142,6 +155,34 @@ impl Lane {
     /// Frees the channels of a generation that has ended, however long its communicators are kept.
     pub fn close(&self) {
         lock(&self.engine).channels.0.fill_with(|| None);
+    }
+
+    /// Waits up to one tick for bytes from the member at position `peer`.
+    pub fn probe(&self, session: &Session, peer: usize) -> Result<Probe> {
+        let channels = &mut lock(&self.engine).channels;
+        if channels.0[peer].is_none() {
+            session.request_channel(self.id, self.members[peer]);
+            match session.take_channel(self.id, self.members[peer])? {
+                None => return Ok(Probe::Gone),
+                channel => channels.0[peer] = channel,
+            }
+        }
+        let look = |channels: &mut Channels| match channels.peek(peer, 1) {
+            Ok([]) => Probe::Silence,
+            Err(Fault::Closed { .. }) => Probe::Gone,
+            _ => Probe::Message,
+        };
+        channels.get_mut(peer).set_sleeping(true);
+        let mut found = look(channels);
+        if found == Probe::Silence {
+            let watched = &mut [channels.get(peer).poll_fd(PollFlags::IN)];
+            if poll(watched, Timespec::try_from(TICK).ok().as_ref()) == Ok(1) {
+                channels.get_mut(peer).woken();
+            }
+            found = look(channels);
+        }
+        channels.get_mut(peer).set_sleeping(false);
+        Ok(found)
     }
 
     /// Numbers the call, has `make_plan` plan it, and runs the plan.

@@ -5,7 +5,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{Communicator, Handle, lane::Purpose};
+use super::{Communicator, Handle, Probe, lane::Purpose};
 use crate::{
     Element, Result,
     algorithms::Collective,
@@ -46,6 +46,15 @@ impl Communicator {
             Ok(lane) => lane.start(move |lane| lane.receive_here(buffer.as_mut()).map(|()| buffer)),
             Err(error) => Handle::failed(error),
         }
+    }
+
+    /// Waits up to a tenth of a second for the next message from member `from`, and takes nothing.
+    /// No timeout counts this wait, and the member's departure is no failure.
+    #[doc(hidden)]
+    pub fn probe(&self, from: usize) -> Result<Probe> {
+        let lane = self.towards(from, self.index())?;
+        lane.take_turn()?;
+        lane.lane.probe(self.session(), 0)
     }
 
     fn towards(&self, from: usize, to: usize) -> Result<Self> {

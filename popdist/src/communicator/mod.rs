@@ -18,8 +18,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-pub use self::handle::Handle;
 use self::lane::{Lane, LaneKey, Purpose, Request, Teams};
+pub use self::{handle::Handle, lane::Probe};
 use crate::{
     Config, Error, Failure, FailureKind, Result, Topology, Transport,
     algorithms::{self, Collective, Planner},

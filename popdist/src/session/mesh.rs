@@ -158,6 +158,11 @@ impl Mesh {
         let mut slots = lock(&self.slots);
         let slot = slots.get_mut(&(lane, peer))?;
         match std::mem::replace(slot, Slot::Taken) {
+            // Whoever asks again for a channel that could not be made gets the same answer.
+            Slot::Settled(Ok(None)) => {
+                *slot = Slot::Settled(Ok(None));
+                return Some(Ok(None));
+            }
             Slot::Settled(outcome) => return Some(outcome),
             unsettled => *slot = unsettled,
         }

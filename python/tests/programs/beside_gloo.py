@@ -1,6 +1,7 @@
 """Runs each operation on a popdist group and on a Gloo group, and compares the results."""
 
 import itertools
+import time
 from datetime import timedelta
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ReduceOp
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.utils.data import DataLoader
 
 dist.init_process_group("popdist")
@@ -58,7 +60,10 @@ def rooted(group):
     dist.reduce(reduced, LAST, ReduceOp.MAX, group)
     dist.gather(values(4), gathered, LAST, group)
     dist.scatter(scattered, gathered and gathered[::-1], LAST, group)
-    return [sent, scattered, gathered, reduced if ME == LAST else None]
+    others = [values(3, dtype=torch.complex64), values(300_001)]
+    for tensor in others:
+        dist.reduce(tensor, LAST, group=group)
+    return [sent, scattered, gathered, [reduced, others] if ME == LAST else None]
 
 
 def short_forms(group):
@@ -67,6 +72,9 @@ def short_forms(group):
     group.broadcast(sent, LAST).wait()
     group.reduce(largest, 0, ReduceOp.MAX).wait()
     group.allgather(parts, values(3)).wait()
+    group.allreduce(total, op=ReduceOp.MAX).wait()
+    group.broadcast(tensor=sent, root=0, timeout=timedelta(minutes=1)).wait()
+    group.barrier(timeout=timedelta(minutes=1)).wait()
     return [total, sent, parts, largest if ME == 0 else None]
 
 
@@ -75,14 +83,16 @@ def all_gather(group):
     dist.all_gather(parts, values(2, 3), group)
     dist.all_gather_into_tensor(joined, values(2, 3), group)
     dist.all_gather_into_tensor(in_place, in_place[ME : ME + 1], group)
-    return [parts, joined, in_place]
+    dist.all_gather(large := blanks(*[50_000] * SIZE), values(50_000), group)
+    return [parts, joined, in_place, large]
 
 
 def reduce_scatter(group):
     from_list, from_tensor = blanks(3, (2, 3))
     dist.reduce_scatter(from_list, list(values(SIZE, 3)), group=group)
     dist.reduce_scatter_tensor(from_tensor, values(2 * SIZE, 3), group=group)
-    return [from_list, from_tensor]
+    dist.reduce_scatter_tensor(large := values(300_001), values(300_001 * SIZE), group=group)
+    return [from_list, from_tensor, large]
 
 
 def all_to_all(group):
@@ -110,6 +120,37 @@ def messages(group):
     for work in sends + dist.batch_isend_irecv(swap):
         work.wait()
     return [first, second, large]
+
+
+def loose_messages(group):
+    roomy, sources = values(5), []
+    sending = dist.isend(values(3), AHEAD, group)
+    dist.recv(roomy, BEHIND, group)
+    sending.wait()
+    if ME != 0:
+        dist.send(torch.tensor(ME), 0, group, tag=7)
+    for _ in range(SIZE - 1 if ME == 0 else 0):
+        source = dist.recv(sender := torch.tensor(0), group=group, tag=7)
+        assert source == sender
+        sources.append(source)
+    dist.monitored_barrier(group, timedelta(minutes=1))
+    return [roomy, sorted(sources)]
+
+
+def callbacks(group):
+    """The calls are made in one order on every rank, as Gloo needs."""
+
+    def sum_again(done):
+        dist.all_reduce(again := done.value()[0] * 2, group=group)
+        return dist.all_reduce(again, group=group, async_op=True).get_future().wait()[0]
+
+    first, second = (dist.all_reduce(values(3), group=group, async_op=True) for _ in range(2))
+    nested = first.get_future().then(sum_again).wait()
+    for _ in range(100):
+        work = dist.all_reduce(values(1), group=group, async_op=True)
+        future = work.get_future()
+        assert work.wait() and future.done() and work.get_future().done()
+    return [nested, second.get_future().wait()]
 
 
 def objects(group):
@@ -174,6 +215,48 @@ def check_that_async_work_returns_before_the_peers_arrive():
     assert work.wait() and total == SIZE
 
 
+def check_that_a_callback_can_wait_for_a_later_future():
+    if ME != 0:
+        popdist.barrier()
+    first, second = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+    both = first.then(lambda done: done.value()[0] + second.wait()[0])
+    if ME == 0:
+        popdist.barrier()
+    assert both.wait() == 2 * SIZE
+
+
+def check_power_sgd_with_many_buckets():
+    """On Gloo, the calls of its callbacks race with those of the next bucket."""
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    wrapped.register_comm_hook(powerSGD_hook.PowerSGDState(None, 1, 2), powerSGD_hook.powerSGD_hook)
+    for _ in range(8):
+        time.sleep(0.002 * ME)
+        wrapped(torch.randn(4, 64)).sum().backward()
+    gradients = popdist.all_gather(
+        torch.cat([it.grad.view(-1) for it in model.parameters()]).numpy()
+    )
+    assert (gradients == gradients[0]).all()
+
+
+def check_that_a_roll_call_names_the_absent_rank():
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if ME == 0:
+        with pytest.raises(RuntimeError, match=f"Ranks .*{LAST} failed to pass"):
+            dist.monitored_barrier(group, timedelta(milliseconds=100), wait_all_ranks=True)
+        with pytest.raises(popdist.Timeout):
+            dist.recv(torch.zeros(1), group=group)
+    dist.barrier()
+
+
+def check_that_destroying_a_group_finishes_its_calls():
+    group = dist.new_group()
+    time.sleep(0.1 * ME)
+    dist.all_reduce(total := torch.ones(1), group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert total == SIZE
+
+
 def check_strides_and_uneven_lengths():
     grid = torch.arange(12.0).view(3, 4)
     dist.all_reduce(grid[:, 1])
@@ -198,9 +281,20 @@ def check_samplers_with_forked_workers():
 
 for each in all_reduce, rooted, all_gather, reduce_scatter, all_to_all, messages, objects:
     compare(each)
-for each in short_forms, asynchronous, distributed_data_parallel, subgroups:
+for each in (
+    short_forms,
+    loose_messages,
+    asynchronous,
+    callbacks,
+    distributed_data_parallel,
+    subgroups,
+):
     compare(each)
 check_that_async_work_returns_before_the_peers_arrive()
+check_that_a_callback_can_wait_for_a_later_future()
+check_power_sgd_with_many_buckets()
+check_that_a_roll_call_names_the_absent_rank()
+check_that_destroying_a_group_finishes_its_calls()
 check_strides_and_uneven_lengths()
 check_samplers_with_forked_workers()
 dist.destroy_process_group()
