@@ -16,7 +16,7 @@ import harness
 from harness import ROOT, Command
 
 PEERS = ROOT / "benches/peers"
-SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
+SIZES = [8, 256, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
 NEAR_LIMIT = 1.15
 
 Seconds = dict[int, float]
@@ -35,7 +35,7 @@ def race(commands: dict[str, Command], runs: int) -> dict[str, Seconds]:
 
 def size_name(size: int) -> str:
     units = [(1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")]
-    return next(f"{size // unit} {name}" for unit, name in units if size >= unit)
+    return next(f"{size / unit:.4g} {name}" for unit, name in units if size >= unit)
 
 
 def print_timings(corner: str, timings: dict[str, Seconds], footer: dict[str, list[str]]) -> None:
@@ -54,7 +54,7 @@ def target(transport: str, instances: int, size: int) -> float:
         return 0.7 if transport == "tcp" else 0.6
     if size >= 1 << 20:
         return 0.9 if transport == "tcp" else 0.8
-    return 1.5 if transport == "shm" and instances == 2 and size < 1024 else 1.0
+    return 1.1 if transport == "shm" and instances == 2 and size < 1024 else 1.0
 
 
 def contenders(

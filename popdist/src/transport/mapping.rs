@@ -42,8 +42,10 @@ impl Mapping {
     pub fn open(file: impl AsFd) -> io::Result<Self> {
         let len = fs::fstat(&file)?.st_size as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
+        // Otherwise each page would fault in the middle of a call, for a ring's whole first lap.
+        let flags = MapFlags::SHARED | MapFlags::POPULATE;
         // SAFETY: the kernel picks an address that nothing else uses.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, flags, file, 0)? };
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { start, len })
     }

@@ -1,8 +1,8 @@
 //! A channel through shared memory.
 //!
-//! Each direction has a ring of one-line *cells* and a ring of *bulk* bytes. A packet is one cell,
-//! which holds its number, its lengths and its first few bytes, plus a stretch of bulk. So a tiny
-//! message costs a single cache-line transfer, and a large one is added straight from the ring.
+//! Each direction has a ring of *cells* and a ring of *bulk* bytes. A packet is one cell, which
+//! holds its number, its lengths and its first bytes, plus a stretch of bulk. So a small message
+//! moves only a few cache lines that are always warm, and a large one is added straight from the ring.
 //! The Unix socket over which the memory was passed wakes a sleeper, and tells of a death.
 
 use std::{
@@ -17,11 +17,15 @@ use rustix::{
 };
 
 use super::{Closed, Mapping, packet_writer::PacketWriter};
-use crate::net::Descriptor;
+use crate::{copy::prefetch, net::Descriptor};
 
 const LINE: usize = 64;
-const INLINE_BYTES: usize = LINE - 8;
-const CELLS: usize = 60;
+const CELL_BYTES: usize = 6 * LINE;
+const INLINE_BYTES: usize = CELL_BYTES - 8;
+/// The bits of a cell's first word that count its inline bytes.
+const INLINE_BITS: u32 = 10;
+/// With this many, the bulk starts on a page.
+const CELLS: usize = 74;
 
 // These are the offsets within the memory of one direction. The first two words each get two cache
 // lines, because CPUs fetch lines in pairs.
@@ -30,7 +34,7 @@ const RELEASED_AT: usize = 0;
 /// Written by the reader: whether it needs waking, for either direction.
 const SLEEPING_AT: usize = 2 * LINE;
 const CELLS_AT: usize = 4 * LINE;
-const BULK_AT: usize = CELLS_AT + CELLS * LINE;
+const BULK_AT: usize = CELLS_AT + CELLS * CELL_BYTES;
 
 /// Small enough that the reader works on one packet while the writer fills the next.
 const PACKET_BYTES_MAX: usize = 64 << 10;
@@ -44,7 +48,7 @@ struct Position {
 
 impl Position {
     fn cell(self) -> usize {
-        CELLS_AT + (self.packets % CELLS as u64) as usize * LINE
+        CELLS_AT + (self.packets % CELLS as u64) as usize * CELL_BYTES
     }
 
     fn after(self, bulk_bytes: usize) -> Self {
@@ -144,11 +148,14 @@ impl ShmChannel {
                 bulk_len += taken.len();
             }
         }
-        // The reader polls this line, so it is written last and in one go.
         // SAFETY: `bulk_room` found that the reader has released the cell.
-        unsafe { self.memory.bytes_mut(cell + 8, INLINE_BYTES) }.copy_from_slice(&inline);
+        let target = unsafe { self.memory.bytes_mut(cell + 8, INLINE_BYTES) };
+        // The reader polls the first line, so that is written last and in one go.
+        let (first, rest) = (..LINE - 8, LINE - 8..inline_len.max(LINE - 8));
+        target[rest.clone()].copy_from_slice(&inline[rest]);
+        target[first].copy_from_slice(&inline[first]);
         self.written = self.written.after(bulk_len);
-        let word = (self.written.packets << 32) | ((bulk_len << 8) | inline_len) as u64;
+        let word = (self.written.packets << 32) | ((bulk_len << INLINE_BITS) | inline_len) as u64;
         self.memory.word(cell).store(word, Ordering::Release);
         self.wake_peer();
         Ok(inline_len + bulk_len)
@@ -220,9 +227,12 @@ impl ShmChannel {
         if (word >> 32) as u32 != (self.read.packets + 1) as u32 {
             return false;
         }
-        let (inline_len, bulk_len) = (word as u8 as usize, (word as u32 >> 8) as usize);
+        let lengths = word as u32 as usize;
+        let (inline_len, bulk_len) = (lengths % (1 << INLINE_BITS), lengths >> INLINE_BITS);
         let bulk_at = self.inbound + self.bulk_offset(self.read);
         self.unread = [cell + 8..cell + 8 + inline_len, bulk_at..bulk_at + bulk_len];
+        // SAFETY: the writer has published these bytes, and leaves them until we release them.
+        prefetch(unsafe { self.memory.bytes(cell, 8 + inline_len) });
         self.read = self.read.after(bulk_len);
         true
     }
