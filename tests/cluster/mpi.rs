@@ -98,6 +98,26 @@ world.rank or print(all)";
 }
 
 #[test]
+#[ignore = "needs MPI"]
+fn open_mpi_yields_its_core_only_on_a_crowded_host() {
+    const PYTHON: &str = "import ctypes, sys
+mpi = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+mpi.MPI_Init(None, None)
+print(ctypes.c_bool.in_dll(mpi, 'ompi_mpi_yield_when_idle').value)
+mpi.MPI_Finalize()";
+    let cores = std::thread::available_parallelism().unwrap().get();
+    for ranks in [2, cores + 1] {
+        let mut job = poprun(&format!("-np {ranks} --no-tags"));
+        job.arg(peer("env/bin/python")).args(["-c", PYTHON]);
+        let expected = if ranks > cores { "True" } else { "False" };
+        assert_eq!(
+            lines(job.arg(peer("ompi5/lib/libmpi.so.40")).run()),
+            vec![expected; ranks]
+        );
+    }
+}
+
+#[test]
 #[ignore = "needs root, sshd and MPI"]
 fn a_job_spans_two_hosts() {
     let network = Network::new();

@@ -194,11 +194,14 @@ fn facts(assignment: &Assignment) -> Vec<(&'static str, Value)> {
         ("pmix.lldr", Rank(local.start)),
         ("pmix.local.size", Count(local.len() as u32)),
         ("pmix.node.size", Count(local.len() as u32)),
-        ("pmix.ndosub", Flag(local.len() as u32 > cpus::available())),
         ("pmix.tmpdir", Text(assignment.folder.clone())),
         ("pmix.nsdir", Text(assignment.folder.clone())),
         ("pmix.tdir.rmclean", Flag(true)),
     ];
+    // Open MPI takes this key for true whatever its value, and then yields in every wait.
+    if local.len() as u32 > cpus::available() {
+        facts.push(("pmix.ndosub", Flag(true)));
+    }
     for (node, &host) in (0..).zip(&hosts) {
         for (local_rank, rank) in (0..).zip(layout.instances_on(host)) {
             let own = vec![
