@@ -42,7 +42,7 @@ def reduce(communicator: Communicator, tensor: Tensor, op: str, root: int) -> No
         all_reduce(communicator, tensor if communicator.index == root else tensor.clone(), op)
         return
     values = dense(tensor)
-    pieces = values.view(-1).split(PIECE_BYTES // values.element_size())
+    pieces = torch.split(values.view(-1), PIECE_BYTES // values.element_size())
     spare = torch.empty_like(pieces[0])
     for piece in pieces:
         own = piece if communicator.index == root else spare[: len(piece)].copy_(piece)

@@ -22,7 +22,7 @@ Tensors = list[Tensor]
 Rows = list[Tensors] | Tensors
 Collective = Callable[..., None]
 
-is_profiling = torch.autograd._profiler_enabled
+is_profiling = torch._C._autograd._profiler_enabled
 OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
@@ -251,4 +251,4 @@ def _listed(tensors: Tensors | Tensor | None, named: dict[str, Any], short_name:
 
 
 def _nested(rows: Any) -> list[Tensors]:
-    return [rows] if rows and isinstance(rows[0], Tensor) else rows  # type: ignore[no-any-return]
+    return [rows] if rows and isinstance(rows[0], Tensor) else rows

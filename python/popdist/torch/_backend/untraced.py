@@ -21,5 +21,5 @@ def untraced(kind: T) -> T:
             frames.set_code_exec_strategy(method.__code__, skip)
             method._torchdynamo_disable = True
         else:
-            setattr(kind, name, torch.compiler.disable(method))
+            setattr(kind, name, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
     return kind
