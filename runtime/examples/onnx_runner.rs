@@ -14,8 +14,10 @@ const USAGE: &str = "usage: onnx_runner MODEL INPUTS ACTION
   outputs FILE          write the outputs, named 0, 1, …
   gradients FILE        write each weight's gradient of sum(first output × the input `probe`)
   export FILE           write the graph for these inputs as a new model
-  time THREADS SECONDS  print the median seconds of a run
-  profile THREADS       print the milliseconds that each kind of op takes in a run";
+  time THREADS SECONDS f32|bf16
+                        print the median seconds of a run
+  profile THREADS f32|bf16
+                        print the milliseconds that each op, and each kind of op, takes in a run";
 
 type Outcome<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -49,8 +51,21 @@ fn run(arguments: &[&str]) -> Outcome {
             file,
             Model::from_graph(&graph)?.to_bytes()?,
         )?),
-        ["time", threads, seconds] => time(&graph, &inputs, threads.parse()?, seconds.parse()?),
-        ["profile", threads] => profile(&graph, &inputs, threads.parse()?),
+        ["time", threads, seconds, precision] => time(
+            &graph,
+            &inputs,
+            options(threads, precision)?,
+            seconds.parse()?,
+        ),
+        ["profile", threads, precision] => profile(&graph, &inputs, options(threads, precision)?),
+        _ => Err(USAGE.into()),
+    }
+}
+
+fn options(threads: &str, precision: &str) -> Outcome<SessionOptions> {
+    let options = SessionOptions::default().threads(threads.parse()?);
+    match precision {
+        "f32" | "bf16" => Ok(options.bf16_products(precision == "bf16")),
         _ => Err(USAGE.into()),
     }
 }
@@ -58,22 +73,25 @@ fn run(arguments: &[&str]) -> Outcome {
 fn feed<Mode>(session: &mut Session<Mode>, graph: &Graph, inputs: &NamedTensors) -> Result<()> {
     graph
         .inputs()
-        .try_for_each(|input| session.set_input(input.id(), inputs[input.name()].clone()))
+        .try_for_each(|input| match &inputs[input.name()] {
+            // One copy, where `set_input` would make three.
+            Tensor::F32(array) if input.dtype() == DType::F32 => {
+                let values = array.as_slice().expect("read in row-major order");
+                session.input_mut(input.id())?.copy_from_slice(values);
+                Ok(())
+            }
+            other => session.set_input(input.id(), other.clone()),
+        })
 }
 
-fn inference(graph: &Graph, threads: usize) -> Result<InferenceSession> {
+fn inference(graph: &Graph, options: SessionOptions) -> Result<InferenceSession> {
     let anchor = |flow: DataFlow, &id| flow.anchor(id, AnchorKind::All);
     let flow = graph.outputs().iter().fold(DataFlow::new(1), anchor);
-    InferenceSession::new(
-        graph,
-        flow,
-        SessionOptions::default().threads(threads),
-        Local::new(1),
-    )
+    InferenceSession::new(graph, flow, options, Local::new(1))
 }
 
 fn outputs(graph: &Graph, inputs: &NamedTensors) -> Result<NamedTensors> {
-    let mut session = inference(graph, 2)?;
+    let mut session = inference(graph, SessionOptions::default().threads(2))?;
     feed(&mut session, graph, inputs)?;
     session.run()?;
     let numbered = graph.outputs().iter().enumerate();
@@ -124,8 +142,8 @@ fn gradients(graph: Graph, inputs: &NamedTensors) -> Outcome<NamedTensors> {
 }
 
 /// A timed run copies the inputs in and the first output out, as ONNX Runtime's does.
-fn time(graph: &Graph, inputs: &NamedTensors, threads: usize, seconds: f64) -> Outcome {
-    let mut session = inference(graph, threads)?;
+fn time(graph: &Graph, inputs: &NamedTensors, options: SessionOptions, seconds: f64) -> Outcome {
+    let mut session = inference(graph, options)?;
     let mut run = || -> Result<f64> {
         let start = Instant::now();
         feed(&mut session, graph, inputs)?;
@@ -143,19 +161,30 @@ fn time(graph: &Graph, inputs: &NamedTensors, threads: usize, seconds: f64) -> O
     Ok(())
 }
 
-fn profile(graph: &Graph, inputs: &NamedTensors, threads: usize) -> Outcome {
+fn profile(graph: &Graph, inputs: &NamedTensors, options: SessionOptions) -> Outcome {
     const RUNS: usize = 10;
-    let mut session = inference(graph, threads)?;
+    let mut session = inference(graph, options)?;
     feed(&mut session, graph, inputs)?;
     session.run()?;
     session.start_trace();
     (0..RUNS).try_for_each(|_| session.run())?;
-    let mut totals = BTreeMap::<_, f64>::new();
+    let (mut kinds, mut ops) = (BTreeMap::<_, f64>::new(), Vec::<(String, f64)>::new());
     for span in session.finish_trace() {
-        *totals.entry(span.name).or_default() += span.duration.as_secs_f64() * 1e3 / RUNS as f64;
+        let milliseconds = span.duration.as_secs_f64() * 1e3 / RUNS as f64;
+        *kinds.entry(span.name).or_default() += milliseconds;
+        let tensor = span.tensor.unwrap_or_default();
+        let shape = graph.info(graph.tensor(&tensor)?)?.shape();
+        let op = format!("{} {tensor} {shape:?}", span.name);
+        match ops.iter_mut().find(|(known, _)| *known == op) {
+            Some((_, total)) => *total += milliseconds,
+            None => ops.push((op, milliseconds)),
+        }
     }
-    for (name, milliseconds) in totals {
-        println!("{milliseconds:8.2} {name}");
+    for (op, milliseconds) in ops {
+        println!("{milliseconds:8.2}   {op}");
+    }
+    for (kind, milliseconds) in kinds {
+        println!("{milliseconds:8.2} {kind}");
     }
     Ok(())
 }

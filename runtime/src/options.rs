@@ -150,13 +150,15 @@ pub enum GradientReduction {
     Mean,
 }
 
-/// How a session does its work. Only the seed, the rounding and the reduction change results.
+/// How a session does its work. Only the seed, the two kinds of rounding and the reduction change
+/// results.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SessionOptions {
     pub(crate) threads: usize,
     pub(crate) isa: Isa,
     pub(crate) seed: u64,
     pub(crate) stochastic_rounding: bool,
+    pub(crate) bf16_products: bool,
     pub(crate) reduction: GradientReduction,
     pub(crate) ipus_per_replica: usize,
     pub(crate) split_ratios: Vec<f64>,
@@ -170,6 +172,7 @@ impl Default for SessionOptions {
             isa: Isa::default(),
             seed: 0,
             stochastic_rounding: false,
+            bf16_products: false,
             reduction: GradientReduction::default(),
             ipus_per_replica: 1,
             split_ratios: Vec::new(),
@@ -188,6 +191,9 @@ impl SessionOptions {
         seed: u64;
         /// Whether updates of `f16` variables round up or down at random. Default no.
         stochastic_rounding: bool;
+        /// Whether matrix products and convolutions round their operands to bf16, forwards and
+        /// backwards. Sums, weights and depthwise convolutions stay in `f32`. Default no.
+        bf16_products: bool;
         /// Default [`GradientReduction::Sum`].
         reduction: GradientReduction;
         /// The stages that each replica's graph is split over. Default 1.

@@ -38,6 +38,33 @@ fn a_run_scores_as_it_did_in_training() {
 }
 
 #[test]
+fn bf16_scores_and_predicts_alike_on_any_layout_and_batch_size() {
+    let workspace = Workspace::new(0);
+    let trained = workspace.result("train --model cnn --epochs 1 --precision bf16 --output run");
+    let evaluate = |line: &str| scores(workspace.result(line));
+    let short = evaluate("evaluate --model run --precision bf16");
+    assert_eq!(short["accuracy"], trained["accuracy"]);
+    assert_ne!(short["loss"], evaluate("evaluate --model run")["loss"]);
+    let line = format!(
+        "{} evaluate --model run --precision bf16 --batch-size 1",
+        LAYOUTS[2]
+    );
+    assert_eq!(evaluate(&line), short);
+    let [full, short, spread] = [
+        ("", "f32"),
+        ("", "bf16"),
+        (LAYOUTS[2], "bf16 --batch-size 5"),
+    ]
+    .map(|(layout, precision)| {
+        workspace.result(&format!(
+            "{layout} predict --model run --output scores.npy --precision {precision}"
+        ));
+        workspace.read("scores.npy")
+    });
+    assert!(short != full && short == spread);
+}
+
+#[test]
 fn a_run_remembers_its_columns_and_classes() {
     let workspace = Workspace::new(0);
     workspace.write(

@@ -58,6 +58,11 @@ fn half_precision_with_stochastic_rounding() {
 }
 
 #[test]
+fn bf16() {
+    assert_same_on_every_layout("--model cnn --precision bf16");
+}
+
+#[test]
 fn lamb_with_accumulation_clipping_and_a_schedule() {
     assert_same_on_every_layout(
         "--optimizer lamb --batch-size 8 --gradient-accumulation 4 --clip-norm 0.1 --warmup-steps 3 --schedule cosine",
@@ -79,6 +84,7 @@ fn each_option_changes_the_weights() {
         "--clip-norm 0.01",
         "--warmup-steps 2",
         "--schedule cosine",
+        "--precision bf16",
         "--precision f16",
         "--precision f16 --stochastic-rounding",
         "--gradient-accumulation 2",
@@ -151,9 +157,10 @@ fn fashion_mnist_accuracy(job: &str) -> f64 {
 
 #[test]
 #[ignore = "needs Debian's dataset-fashion-mnist"]
-fn fashion_mnist_mlp_in_both_precisions() {
+fn fashion_mnist_mlp_in_every_precision() {
     let full = fashion_mnist_accuracy("--model mlp");
     assert!(full >= 0.855);
+    assert!((full - fashion_mnist_accuracy("--precision bf16")).abs() <= 0.005);
     assert!((full - fashion_mnist_accuracy("--precision f16 --stochastic-rounding")).abs() <= 0.01);
 }
 

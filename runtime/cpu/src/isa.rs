@@ -10,11 +10,17 @@ pub(crate) enum Family {
     Avx2,
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    /// Differs from `Avx512` only in products of bf16 values.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
     #[cfg(target_arch = "aarch64")]
     Neon,
+    /// The portable set, with a model of the instruction that `Avx512Bf16` adds.
+    #[cfg(test)]
+    ModelledBf16,
 }
 
-/// A kernel set that this CPU can run: `portable`, `avx2`, `avx512` or `neon`.
+/// A kernel set that this CPU can run: `portable`, `avx2`, `avx512`, `avx512bf16` or `neon`.
 ///
 /// All give the same bits. The default is the fastest; parse a name to get another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +38,17 @@ impl Isa {
             families.push(Family::Avx2);
             if is_x86_feature_detected!("avx512f") {
                 families.push(Family::Avx512);
+                families
+                    .extend(is_x86_feature_detected!("avx512bf16").then_some(Family::Avx512Bf16));
             }
         }
         #[cfg(target_arch = "aarch64")]
         families.push(Family::Neon);
         families.into_iter().map(Self).collect()
     }
+
+    #[cfg(test)]
+    pub(crate) const MODELLED_BF16: Self = Self(Family::ModelledBf16);
 
     pub(crate) fn family(self) -> Family {
         self.0
@@ -53,7 +64,7 @@ impl Isa {
             Family::Avx2 => unsafe { with_avx2(work) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            Family::Avx512 => unsafe { with_avx512(work) },
+            Family::Avx512 | Family::Avx512Bf16 => unsafe { with_avx512(work) },
             _ => work(),
         }
     }
@@ -85,6 +96,32 @@ macro_rules! vectorized {
 }
 pub use vectorized;
 
+/// Calls a method that is generic over the vector type, in a function compiled for `isa`. The
+/// method is `#[inline(always)]`, and may assume that the CPU has its vector type.
+macro_rules! with_vectors {
+    (@ $vector:ty, $receiver:ident.$method:ident $arguments:tt) => {
+        <$vector as $crate::vector::Vector>::apart(
+            #[inline(always)]
+            || $receiver.$method::<$vector> $arguments,
+        )
+    };
+    ($isa:expr, $($call:tt)+) => {{
+        use $crate::isa::Family;
+        match $isa.family() {
+            #[cfg(target_arch = "x86_64")]
+            Family::Avx2 => with_vectors!(@ std::arch::x86_64::__m256, $($call)+),
+            #[cfg(target_arch = "x86_64")]
+            Family::Avx512 | Family::Avx512Bf16 => {
+                with_vectors!(@ std::arch::x86_64::__m512, $($call)+)
+            }
+            #[cfg(target_arch = "aarch64")]
+            Family::Neon => with_vectors!(@ std::arch::aarch64::float32x4_t, $($call)+),
+            _ => with_vectors!(@ [f32; 4], $($call)+),
+        }
+    }};
+}
+pub(crate) use with_vectors;
+
 impl Default for Isa {
     fn default() -> Self {
         Self::available().pop().unwrap_or(Self(Family::Portable))
@@ -105,7 +142,7 @@ impl FromStr for Isa {
         let names: Vec<String> = available.iter().map(Self::to_string).collect();
         let choices = names.join(", ");
         ensure!(
-            ["portable", "avx2", "avx512", "neon"].contains(&name),
+            ["portable", "avx2", "avx512", "avx512bf16", "neon"].contains(&name),
             "`{name}` is not a kernel set; this CPU runs {choices}"
         );
         let found = names

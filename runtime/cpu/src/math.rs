@@ -12,6 +12,47 @@ const HALF_MAX: f32 = 65_504.0;
 pub const NORMAL_PEAK: f32 =
     0.5 * std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::FRAC_1_SQRT_2;
 
+/// A minimax fit of 2^r from -½ to ½.
+const POWER: [f32; 6] = [
+    1.326_477_5e-3,
+    9.671_514e-3,
+    0.055_507_336,
+    0.240_222_42,
+    std::f32::consts::LN_2 - 1.8e-7,
+    1.0,
+];
+
+/// An array of `N` values, one for each index.
+macro_rules! each {
+    (|$at:ident| $value:expr) => {{
+        let mut values = [0f32; N];
+        for ($at, value) in values.iter_mut().enumerate() {
+            *value = $value;
+        }
+        values
+    }};
+}
+
+/// Replaces each value by `function` of it, four at a time from far apart, so that the loop's
+/// vectors form four independent chains.
+#[inline(always)]
+pub fn map_in_fours(
+    values: &mut [f32],
+    function: impl Fn([f32; 4]) -> [f32; 4],
+    single: impl Fn(f32) -> f32,
+) {
+    let quarter = values.len() / 32 * 8;
+    let (fours, rest) = values.split_at_mut(4 * quarter);
+    let (first, second) = fours.split_at_mut(2 * quarter);
+    let ((a, b), (c, d)) = (first.split_at_mut(quarter), second.split_at_mut(quarter));
+    for at in 0..quarter {
+        [a[at], b[at], c[at], d[at]] = function([a[at], b[at], c[at], d[at]]);
+    }
+    for x in rest {
+        *x = single(*x);
+    }
+}
+
 /// Evaluates a polynomial whose coefficients run from the highest power down.
 #[inline(always)]
 pub(crate) fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
@@ -20,6 +61,20 @@ pub(crate) fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 
         sum = sum.mul_add(x, *coefficient);
     }
     sum
+}
+
+/// [`polynomial`] of several values, step by step. A CPU overlaps their long chains of dependent
+/// operations far better in that order than one after the other.
+#[inline(always)]
+fn polynomials<const N: usize, const TERMS: usize>(
+    x: [f32; N],
+    coefficients: [f32; TERMS],
+) -> [f32; N] {
+    let mut sums = [coefficients[0]; N];
+    for coefficient in &coefficients[1..] {
+        sums = each!(|at| sums[at].mul_add(x[at], *coefficient));
+    }
+    sums
 }
 
 /// `value`, or zero where `gate <= 0`.
@@ -52,37 +107,39 @@ fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits((exponent.wrapping_add(127) as u32) << 23)
 }
 
-/// (e^x - 1) / x for |x| up to about ln 2 / 2, by Taylor's series.
-#[inline(always)]
-fn exp_slope(x: f32) -> f32 {
-    polynomial(
-        x,
-        [
-            1. / 5040.,
-            1. / 720.,
-            1. / 120.,
-            1. / 24.,
-            1. / 6.,
-            0.5,
-            1.0,
-        ],
-    )
-}
+/// Taylor's series of (e^x - 1) / x, for |x| up to about ln 2 / 2.
+const EXP_SLOPE: [f32; 7] = [
+    1. / 5040.,
+    1. / 720.,
+    1. / 120.,
+    1. / 24.,
+    1. / 6.,
+    0.5,
+    1.0,
+];
 
 /// e^x, within 2 ULP.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    let x = x.clamp(-104.0, 89.0);
-    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
-    let whole = shifted - ROUNDER;
-    let rest = whole.mul_add(-LN_2_LOW, whole.mul_add(-LN_2_HIGH, x));
-    let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    // The power of two is applied as two factors, because a single one could not give denormal or
-    // infinite results.
-    let half = exponent >> 1;
-    exp_slope(rest).mul_add(rest, 1.0)
-        * power_of_two(half)
-        * power_of_two(exponent.wrapping_sub(half))
+    exps([x])[0]
+}
+
+#[inline(always)]
+pub fn exps<const N: usize>(x: [f32; N]) -> [f32; N] {
+    let x = each!(|at| x[at].clamp(-104.0, 89.0));
+    let shifted = each!(|at| x[at].mul_add(std::f32::consts::LOG2_E, ROUNDER));
+    let whole = each!(|at| shifted[at] - ROUNDER);
+    let rest = each!(|at| whole[at].mul_add(-LN_2_LOW, whole[at].mul_add(-LN_2_HIGH, x[at])));
+    let slope = polynomials(rest, EXP_SLOPE);
+    each!(|at| {
+        let exponent = shifted[at].to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+        // The power of two is applied as two factors, because a single one could not give denormal
+        // or infinite results.
+        let half = exponent >> 1;
+        slope[at].mul_add(rest[at], 1.0)
+            * power_of_two(half)
+            * power_of_two(exponent.wrapping_sub(half))
+    })
 }
 
 /// The natural logarithm, within 2 ULP.
@@ -117,7 +174,7 @@ pub fn log(x: f32) -> f32 {
 #[inline(always)]
 pub fn exp_minus_one(x: f32) -> f32 {
     if x.abs() < 0.35 {
-        exp_slope(x) * x
+        polynomial(x, EXP_SLOPE) * x
     } else {
         exp(x) - 1.0
     }
@@ -180,7 +237,12 @@ pub fn erf(x: f32) -> f32 {
 /// The probability that a standard normal value lies below `x`, within 2e-7.
 #[inline(always)]
 pub fn normal_cdf(x: f32) -> f32 {
-    // Minimax fits: of the tail's binary logarithm from 0 to 6, and of 2^r from -½ to ½.
+    normal_cdfs([x])[0]
+}
+
+#[inline(always)]
+fn normal_cdfs<const N: usize>(x: [f32; N]) -> [f32; N] {
+    // A minimax fit of the tail's binary logarithm from 0 to 6.
     const LOG_TAIL: [f32; 8] = [
         6.492_285_6e-6,
         -3.589_136_8e-5,
@@ -191,26 +253,42 @@ pub fn normal_cdf(x: f32) -> f32 {
         -1.151_113,
         -1.0,
     ];
-    const POWER: [f32; 6] = [
-        1.326_477_5e-3,
-        9.671_514e-3,
-        0.055_507_336,
-        0.240_222_42,
-        std::f32::consts::LN_2 - 1.8e-7,
-        1.0,
-    ];
-    let exponent = polynomial(x.abs(), LOG_TAIL);
-    let shifted = exponent + ROUNDER;
-    let scale = power_of_two(shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
-    let tail = polynomial(exponent - (shifted - ROUNDER), POWER) * scale;
-    let tail = if x.abs() > 6.0 { 0.0 } else { tail };
-    if x > 0.0 { 1.0 - tail } else { tail }
+    let exponent = polynomials(each!(|at| x[at].abs()), LOG_TAIL);
+    let shifted = each!(|at| exponent[at] + ROUNDER);
+    let power = polynomials(each!(|at| exponent[at] - (shifted[at] - ROUNDER)), POWER);
+    each!(|at| {
+        let tail = power[at] * power_of_rounded(shifted[at]);
+        let tail = if x[at].abs() > 6.0 { 0.0 } else { tail };
+        if x[at] > 0.0 { 1.0 - tail } else { tail }
+    })
+}
+
+/// Two to the power of the whole number that [`ROUNDER`] was added to.
+#[inline(always)]
+fn power_of_rounded(shifted: f32) -> f32 {
+    power_of_two(shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32)
 }
 
 /// The Gaussian error linear unit.
 #[inline(always)]
 pub fn gelu(x: f32) -> f32 {
-    x * normal_cdf(x)
+    gelus([x])[0]
+}
+
+#[inline(always)]
+pub fn gelus<const N: usize>(x: [f32; N]) -> [f32; N] {
+    let below = normal_cdfs(x);
+    each!(|at| x[at] * below[at])
+}
+
+/// `x × sigmoid(alpha × x)` of each, with a relative error under 1e-7 × (4 + |alpha × x|). It is zero
+/// where the sigmoid is below 2⁻¹²⁷.
+#[inline(always)]
+pub fn swishes<const N: usize>(x: [f32; N], alpha: f32) -> [f32; N] {
+    let exponent = each!(|at| (x[at] * (-alpha * std::f32::consts::LOG2_E)).clamp(-126.0, 128.0));
+    let shifted = each!(|at| exponent[at] + ROUNDER);
+    let power = polynomials(each!(|at| exponent[at] - (shifted[at] - ROUNDER)), POWER);
+    each!(|at| x[at] / power[at].mul_add(power_of_rounded(shifted[at]), 1.0))
 }
 
 /// `base` to the power `exponent`: within 1 ULP for a whole exponent up to 2^24, and otherwise
@@ -262,6 +340,19 @@ fn overflow_half(magnitude: f32, sign: f32) -> f32 {
     .copysign(sign)
 }
 
+/// The nearest bf16 value, ties to even, or zero below 2⁻⁵⁶.
+///
+/// Every product of two such values is a multiple of 2⁻¹²⁶, so no sum of them is denormal. It
+/// then makes no difference that the CPU's bf16 instruction takes denormals as zero.
+#[inline(always)]
+pub fn round_bf16(x: f32) -> f32 {
+    const LEAST: f32 = 1.0 / (1u64 << 56) as f32;
+    let bits = x.to_bits();
+    let nearest = f32::from_bits(bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000);
+    let number = if x.abs() < LEAST { 0.0 } else { nearest };
+    if x.is_nan() { f32::NAN } else { number }
+}
+
 /// The nearest `f16` value, ties to even.
 #[inline(always)]
 pub fn round_half(x: f32) -> f32 {
@@ -288,6 +379,38 @@ pub fn round_half_stochastic(x: f64, random: u32) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn swish_is_within_its_stated_error() {
+        for x in (-88_000..100_000).map(|step| step as f32 / 1000.0) {
+            let (got, exact) = (f64::from(swishes([x], 1.0)[0]), f64::from(x));
+            let want = exact / (1.0 + (-exact).exp());
+            assert!(
+                (got - want).abs() <= 1e-7 * (4.0 + exact.abs()) * want.abs(),
+                "{x}"
+            );
+        }
+        let [low, high, nan] = swishes([-1e30, f32::INFINITY, f32::NAN], 1.0);
+        assert!(low == 0.0 && high == f32::INFINITY && nan.is_nan());
+    }
+
+    #[test]
+    fn bf16_rounding_is_that_of_the_half_crate_down_to_its_floor() {
+        for high in 0..=u32::from(u16::MAX) {
+            for low in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
+                let x = f32::from_bits(high << 16 | low);
+                let nearest = half::bf16::from_f32(x).to_f32();
+                let want = if x.abs() < 2f32.powi(-56) {
+                    0.0
+                } else {
+                    nearest
+                };
+                let got = round_bf16(x);
+                assert!(got == want || got.is_nan() && want.is_nan(), "{x:e}");
+                assert_eq!(got.to_bits() & 0xffff, 0);
+            }
+        }
+    }
     use half::f16;
 
     fn sweep() -> impl Iterator<Item = f32> {

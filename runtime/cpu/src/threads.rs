@@ -1,6 +1,7 @@
 //! A thread pool that hands out borrowed work without allocating.
 
 use crate::error::{Error, Result};
+use memmap2::MmapMut;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,17 +12,15 @@ use std::time::{Duration, Instant};
 /// because on a virtual machine waking a thread takes as long as a small kernel.
 const SPIN: Duration = Duration::from_millis(1);
 
-/// The floats of scratch memory that each thread has.
-pub const SCRATCH_LEN: usize = 80 << 10;
+/// The floats of scratch memory that each thread has. Only the pages that it uses take memory.
+pub const SCRATCH_LEN: usize = 1 << 20;
 
 /// A thread's own working memory, aligned to a cache line.
-#[repr(align(64))]
-pub struct Scratch(pub [f32; SCRATCH_LEN]);
+pub type Scratch = [f32];
 
-impl Scratch {
-    fn new() -> Box<Self> {
-        Box::new(Self([0.0; SCRATCH_LEN]))
-    }
+fn map_scratch() -> Result<MmapMut> {
+    MmapMut::map_anon(SCRATCH_LEN * size_of::<f32>())
+        .map_err(|error| Error::OutOfMemory(format!("cannot allocate a thread's memory: {error}")))
 }
 
 type Job<'a> = &'a (dyn Fn(&mut Scratch) + Sync);
@@ -43,7 +42,7 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     /// The caller's scratch. Its lock also admits one job at a time.
-    scratch: Mutex<Box<Scratch>>,
+    scratch: Mutex<MmapMut>,
 }
 
 /// Locks a mutex whose data stays usable after a panic.
@@ -56,13 +55,13 @@ impl Pool {
         let mut pool = Self {
             shared: Arc::default(),
             workers: Vec::new(),
-            scratch: Mutex::new(Scratch::new()),
+            scratch: Mutex::new(map_scratch()?),
         };
         for _ in 1..threads {
-            let (shared, mut scratch) = (Arc::clone(&pool.shared), Scratch::new());
+            let (shared, mut scratch) = (Arc::clone(&pool.shared), map_scratch()?);
             let worker = thread::Builder::new()
                 .name("kernels".into())
-                .spawn(move || serve(&shared, &mut scratch))
+                .spawn(move || serve(&shared, bytemuck::cast_slice_mut(&mut scratch)))
                 .map_err(|error| {
                     Error::OutOfMemory(format!("cannot start {threads} threads: {error}"))
                 })?;
@@ -90,16 +89,34 @@ impl Pool {
         });
     }
 
+    /// Runs `here` on this thread, and `beside` on a worker meanwhile. The pool must have a worker.
+    pub fn join(&self, here: impl FnOnce() + Send, beside: impl FnOnce() + Send) {
+        fn call(work: &Mutex<Option<impl FnOnce()>>) {
+            let work = lock(work).take();
+            work.into_iter().for_each(|work| work());
+        }
+        assert!(!self.workers.is_empty(), "a worker must run the other half");
+        let (here, beside) = (Mutex::new(Some(here)), Mutex::new(Some(beside)));
+        let caller = thread::current().id();
+        self.run(false, &|_| match thread::current().id() == caller {
+            true => call(&here),
+            false => call(&beside),
+        });
+        // No worker has come if `here` was quick.
+        call(&beside);
+    }
+
     /// Runs `job` here, and on each worker that arrives before it returns.
     fn run(&self, alone: bool, job: Job) {
-        let mut scratch = lock(&self.scratch);
+        let mut mapping = lock(&self.scratch);
+        let scratch = bytemuck::cast_slice_mut(&mut mapping);
         if alone {
-            return job(&mut scratch);
+            return job(scratch);
         }
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         self.wake();
-        let outcome = catch_unwind(AssertUnwindSafe(|| job(&mut scratch)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| job(scratch)));
         shared.job.store(std::ptr::null_mut(), SeqCst);
         while shared.busy.load(SeqCst) > 0 {
             thread::yield_now();
@@ -154,3 +171,12 @@ impl Drop for Pool {
         }
     }
 }
+
+/// An output buffer, shared by threads that write different elements of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Target(pub(crate) *mut f32);
+
+// SAFETY: whoever writes through it keeps to elements of its own.
+unsafe impl Send for Target {}
+// SAFETY: as above.
+unsafe impl Sync for Target {}

@@ -73,6 +73,17 @@ impl<const N: usize> Walk<N> {
         self.inner.size
     }
 
+    /// The walk over the first element of each run.
+    pub fn without_runs(&self) -> Self {
+        match self.outer.split_first() {
+            Some((&inner, outer)) => Self {
+                outer: outer.to_vec(),
+                inner,
+            },
+            None => Self::new(&[], [&[]; N]),
+        }
+    }
+
     /// Whether the shape is one run with these steps.
     pub fn is_flat(&self, steps: [isize; N]) -> bool {
         self.outer.is_empty() && self.inner.strides == steps
@@ -162,4 +173,58 @@ pub fn inverse(order: &[usize]) -> Vec<usize> {
 /// `items` picked in `order`.
 pub fn reorder<T: Copy>(items: &[T], order: &[usize]) -> Vec<T> {
     order.iter().map(|&index| items[index]).collect()
+}
+
+/// Where a copy finds each element of a dense buffer in another buffer.
+pub struct Relocation {
+    /// The size of each axis of the dense buffer, innermost first, and its stride in the other.
+    axes: Vec<(usize, usize)>,
+    start: usize,
+}
+
+impl Relocation {
+    /// That of a walk from `start` on, unless it is empty or steps backwards.
+    pub fn of(walk: &Walk<1>, start: usize) -> Option<Self> {
+        let axes = [&walk.inner].into_iter().chain(&walk.outer).map(|axis| {
+            let stride = usize::try_from(axis.strides[0]).ok()?;
+            (axis.size > 0).then_some((axis.size, stride))
+        });
+        let axes = axes.collect::<Option<_>>()?;
+        Some(Self { axes, start })
+    }
+
+    /// The way back, for a copy that takes every element of the other buffer once.
+    pub fn reversed(&self) -> Self {
+        let mut dense_stride = 1;
+        let mut axes = Vec::from_iter(self.axes.iter().map(|&(size, stride)| {
+            dense_stride *= size;
+            (stride, (size, dense_stride / size))
+        }));
+        axes.sort_unstable();
+        let axes = axes.into_iter().map(|(_, axis)| axis).collect();
+        Self { axes, start: 0 }
+    }
+
+    pub(crate) fn start(&self) -> usize {
+        self.start
+    }
+
+    /// How far from the start the dense buffer's element `at` lies.
+    pub(crate) fn distance(&self, at: usize) -> usize {
+        let step = |(total, rest), &(size, stride): &(usize, usize)| {
+            (total + rest % size * stride, rest / size)
+        };
+        self.axes.iter().fold((0, at), step).0
+    }
+
+    /// Whether the distance of a sum, of one position from each table, is the sum of their distances.
+    pub(crate) fn keeps_sums_of(&self, tables: [&[u32]; 3]) -> bool {
+        let mut unit = 1;
+        self.axes.iter().all(|&(size, _)| {
+            let largest = |table: &[u32]| table.iter().map(|&at| at as usize / unit % size).max();
+            let reach: usize = tables.into_iter().filter_map(largest).sum();
+            unit *= size;
+            reach < size
+        })
+    }
 }

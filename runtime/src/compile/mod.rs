@@ -1,6 +1,8 @@
 //! Turns a graph into a program: lowering, autodiff, the split into stages, and fusion.
 
 mod autodiff;
+pub(crate) mod bf16;
+pub(crate) mod fusion;
 mod lowering;
 pub(crate) mod passes;
 mod plan;

@@ -4,9 +4,9 @@ use super::activation::map;
 use super::cast::convert;
 use super::{Call, Lowered, MANY, Operator};
 use crate::error::{Result, ensure};
-use crate::kernels::activation::{Abs, Clamp, Cube, Neg, Sqrt, Square};
+use crate::kernels::activation::{Abs, Clamp, Cube, Neg, Sigmoid, Sqrt, Square, Swish};
 use crate::kernels::arithmetic::{Max, Min, Modulus, ParametricRelu, Pow, Remainder, Sub};
-use crate::kernels::elementwise::{Add, Div, Mul, Pair, Scale};
+use crate::kernels::elementwise::{Add, Div, Map, Mul, Pair, Scale};
 use crate::program::{BufferId, Program, Value};
 use crate::tensor::{DType, Lane};
 
@@ -31,9 +31,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         let truncates = call.flag("fmod", false)?;
         if truncates { REMAINDER } else { MODULUS }.lower(program, call)
     }),
-    Operator::new("Mul", 2..=2, &[], |program, call| {
-        PRODUCT.lower(program, call)
-    }),
+    Operator::new("Mul", 2..=2, &[], multiply),
     Operator::new("Neg", 1..=1, &[], |program, call| match call.input(0)? {
         x if x.dtype.is_float() => map(program, call, Neg),
         x => Ok(vec![map_integers(program, x, |x, _| x.wrapping_neg())]),
@@ -140,6 +138,27 @@ pub(super) fn combine(
     let ([left, right], order) = program.align([a, b])?;
     let result = program.zip(function, left, right);
     Ok(program.value_in(result, a.dtype, &order))
+}
+
+/// Exporters write a SiLU as `x × sigmoid(x)`. As one function it is faster, and can be
+/// fused into the layer before it.
+fn multiply(program: &mut Program, call: &Call) -> Lowered {
+    call.shared_type()?;
+    let (a, b) = (call.input(0)?, call.input(1)?);
+    let is_gated = |[x, gate]: &[&Value; 2]| {
+        let step = program
+            .producer(gate.buffer)
+            .filter(|_| gate.order == x.order);
+        step.is_some_and(|step| {
+            step.kernel_as::<Map<Sigmoid>>().is_some() && step.inputs == [x.buffer]
+        })
+    };
+    match [[a, b], [b, a]].into_iter().find(is_gated) {
+        Some([x, _]) => Ok(vec![
+            x.with_buffer(program.map(Swish { alpha: 1.0 }, x.buffer)),
+        ]),
+        None => PRODUCT.lower(program, call),
+    }
 }
 
 fn mean(program: &mut Program, call: &Call) -> Lowered {

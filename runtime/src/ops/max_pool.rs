@@ -5,7 +5,7 @@ use super::window::{channels_last, output_shape, pool_slides, reads};
 use super::{Call, Lowered, Operator};
 use crate::error::ensure;
 use crate::kernels::elementwise::{Map, Relu};
-use crate::kernels::max_pool::{Indices, MaxPool};
+use crate::kernels::max_pool::{Indices, MaxPool, Maxima};
 use crate::kernels::window::Windows;
 use crate::program::Program;
 use crate::tensor::{DType, Lane};
@@ -55,7 +55,11 @@ fn max_pool(program: &mut Program, call: &Call) -> Lowered {
     let before_relu = relu.map(|step| step.inputs[0]);
     let image = program.arrange(&x.with_buffer(before_relu.unwrap_or(x.buffer)), &order);
     let [mut pooled, winners] = [(); 2].map(|()| program.add_buffer(Lane::Float, &shape));
-    program.push(pool, &[image], &[pooled, winners]);
+    if program.is_training || call.output_count > 1 {
+        program.push(pool, &[image], &[pooled, winners]);
+    } else {
+        program.push(Maxima(pool), &[image], &[pooled]);
+    }
     if before_relu.is_some() {
         pooled = program.map(Relu, pooled);
     }

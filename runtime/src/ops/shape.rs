@@ -84,6 +84,15 @@ fn reshape(program: &mut Program, call: &Call) -> Lowered {
     if open.len() > 1 || checked_len(&shape)? != x.len() {
         return Err(misfit());
     }
+    // An image whose pixels become a row of tokens keeps its channels last.
+    if x.rank() > 3
+        && x.order == channels_last(x.rank())
+        && shape.len() == 3
+        && shape[..2] == x.shape[..2]
+    {
+        let tokens = program.reshape(x.buffer, &[shape[0], shape[2], shape[1]]);
+        return Ok(vec![program.value_in(tokens, x.dtype, &channels_last(3))]);
+    }
     Ok(vec![program.reshaped(x, &shape)])
 }
 

@@ -34,7 +34,7 @@ fn average_pool(program: &mut Program, call: &Call) -> Lowered {
     let terms = reads(call, &slides)?
         .into_iter()
         .map(|[output, pixel, _]| [output, pixel, 0]);
-    let sums = Stencil::emit(program, terms.collect(), [image, ones], &shape);
+    let sums = Stencil::emit(program, terms.collect(), None, [image, ones], &shape);
 
     let counts_padding = call.flag("count_include_pad", false)?;
     let sizes = slides.iter().fold(vec![1.0], |outer: Vec<f32>, slide| {
@@ -74,6 +74,7 @@ pub(super) fn depthwise(
     Ok(Stencil::emit(
         program,
         reads(call, slides)?,
+        Some(slides),
         [image, filter],
         shape,
     ))

@@ -51,7 +51,12 @@ pub(super) fn check(
         ("data flows", of_text(flow)),
         (
             "session options",
-            of_text((options.seed, options.stochastic_rounding, options.reduction)),
+            of_text((
+                options.seed,
+                options.stochastic_rounding,
+                options.bf16_products,
+                options.reduction,
+            )),
         ),
         (
             "losses or optimizers",

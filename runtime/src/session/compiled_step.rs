@@ -1,7 +1,7 @@
 //! The instructions of one step, and the places where the host reads and writes their data.
 
 use super::pipeline::Pipeline;
-use crate::compile::{Lowering, Plan, collect_as, passes};
+use crate::compile::{Lowering, Plan, bf16, collect_as, fusion, passes};
 use crate::error::Result;
 use crate::graph::{Graph, TensorId};
 use crate::options::{Anchor, AnchorKind, DataFlow, SessionOptions};
@@ -148,9 +148,14 @@ impl CompiledStep {
             anchors.push((anchor, port));
         }
 
+        if options.bf16_products {
+            bf16::round_factors(&mut program);
+        }
         passes::remove_copies(&mut program);
-        passes::fuse(&mut program, |a, b| plan.ipu_of(a) == plan.ipu_of(b));
+        let same_stage = &|a, b| plan.ipu_of(a) == plan.ipu_of(b);
+        fusion::fuse(&mut program, same_stage);
         passes::pack_operands(&mut program, options.isa);
+        fusion::stream_images(&mut program, same_stage);
         let (stages, batch_size) = (options.ipus_per_replica, program.batch_size);
         let slots = Pipeline::slots(stages, flow.accumulation * replicas);
         let Executable { prologue, body } = Executable::new(program, memory, slots)?;

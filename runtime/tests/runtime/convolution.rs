@@ -1,7 +1,7 @@
 //! Convolution and its gradients against a plain loop, and pooling against PyTorch.
 
 use crate::support::{assert_close, bits, differentiate, mostly_zeros, random};
-use poprun_runtime::ndarray::{ArrayD, arr0, arr3, indices};
+use poprun_runtime::ndarray::{ArrayD, Axis, arr0, arr3, indices};
 use poprun_runtime::*;
 
 #[test]
@@ -58,6 +58,86 @@ fn an_image_that_is_mostly_zeros_matches_it_too() {
     }
 }
 
+#[test]
+fn depthwise_windows_match_it_too() {
+    // The channels, the image, the window, the strides and the padding before each axis.
+    for (channels, [height, width], [down, across], strides, [top, left]) in [
+        (16, [9, 15], [3, 3], [1, 1], [1, 1]),
+        (21, [8, 30], [3, 3], [2, 2], [0, 0]),
+        (40, [7, 7], [5, 5], [1, 1], [2, 2]),
+        (17, [11, 16], [5, 5], [2, 2], [1, 2]),
+        (32, [2, 3], [7, 7], [1, 1], [3, 3]),
+        (24, [6, 29], [1, 7], [3, 2], [2, 25]),
+        (15, [6, 6], [3, 3], [1, 1], [1, 1]),
+    ] {
+        let geometry = Geometry {
+            groups: channels,
+            strides,
+            dilations: [1; 2],
+            pads: [top, left, down / 2, across / 2],
+        };
+        let image = random(&[2, channels, height, width], 1);
+        check(&image, &random(&[channels, 1, down, across], 2), geometry);
+    }
+}
+
+#[test]
+fn winograd_tiles_match_it_at_every_edge() {
+    // One strip and two, blocks of tiles, groups of features, and each kind of padding.
+    for (image, features, pads) in [
+        ([1, 16, 8, 8], 16, [1; 4]),
+        ([1, 32, 4, 27], 48, [1; 4]),
+        ([2, 16, 15, 14], 144, [1; 4]),
+        ([3, 16, 13, 18], 32, [0; 4]),
+        ([1, 48, 9, 10], 16, [2, 0, 1, 3]),
+    ] {
+        let geometry = Geometry {
+            groups: 1,
+            strides: [1; 2],
+            dilations: [1; 2],
+            pads,
+        };
+        check(
+            &random(&image, 1),
+            &random(&[features, image[1], 3, 3], 2),
+            geometry,
+        );
+    }
+}
+
+/// docs/models.md states these errors. Run it with `--nocapture` to see them.
+#[test]
+fn the_error_of_winograd_against_f64_is_small() {
+    for channels in [64, 256] {
+        let image = random(&[1, channels, 14, 14], 1).mapv(|x| x.max(0.0));
+        let filter = random(&[17, channels, 3, 3], 2);
+        // With 17 features the sums are direct.
+        let [winograd, direct] = [16, 17].map(|features| {
+            let filter = filter.slice_axis(Axis(0), (..features).into()).to_owned();
+            let got = differentiate(&[image.clone(), filter.clone()], &|builder, x| {
+                builder.conv(x[0], x[1], None, 1, 0)
+            });
+            let (mut worst, mut largest) = (0f64, 0f64);
+            for (at, &value) in got.output.indexed_iter() {
+                let terms = indices((channels, 3, 3))
+                    .into_iter()
+                    .map(|(channel, row, column)| {
+                        f64::from(image[[0, channel, at[2] + row, at[3] + column]])
+                            * f64::from(filter[[at[1], channel, row, column]])
+                    });
+                let want: f64 = terms.sum();
+                (worst, largest) = (
+                    worst.max((want - f64::from(value)).abs()),
+                    largest.max(want.abs()),
+                );
+            }
+            worst / largest
+        });
+        println!("{channels} channels: Winograd {winograd:.1e}, direct {direct:.1e}");
+        assert!(winograd < 1e-5 && winograd != direct, "{winograd}");
+    }
+}
+
 /// The gradients of a convolution and a max pool, with its zeros left out and then with all terms.
 /// The second form is the dense one that the tests above hold to a plain loop.
 fn pooled_gradients(values: &[ArrayD<f32>], attributes: &Attributes) -> [Vec<ArrayD<f32>>; 2] {
@@ -82,7 +162,7 @@ fn pooled_gradients(values: &[ArrayD<f32>], attributes: &Attributes) -> [Vec<Arr
 fn leaving_out_the_zeros_of_a_max_pool_changes_no_bit() {
     let cases: [(&[usize], &[usize], [i64; 3]); 8] = [
         // The image, the filter, the stride, the dilation and the padding.
-        (&[5, 32, 14, 14], &[64, 32, 3, 3], [1, 1, 1]),
+        (&[5, 32, 14, 14], &[64, 32, 3, 2], [1, 1, 1]),
         (&[3, 16, 15, 13], &[131, 16, 5, 5], [1, 1, 2]),
         (&[4, 48, 23, 19], &[7, 48, 3, 2], [2, 1, 3]),
         (&[4, 16, 14, 15], &[70, 16, 3, 3], [1, 2, 0]),

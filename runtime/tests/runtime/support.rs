@@ -74,6 +74,14 @@ pub struct Outcome {
 
 /// Runs `build` on `values` as variables. Every machine must give the same bits.
 pub fn differentiate(values: &[ArrayD<f32>], build: Build) -> Outcome {
+    differentiate_on(machines(), values, build)
+}
+
+pub fn differentiate_on(
+    machines: Vec<SessionOptions>,
+    values: &[ArrayD<f32>],
+    build: Build,
+) -> Outcome {
     let (mut builder, ids, output) = on_variables(values, build);
     let probe = random(builder.graph().info(output).unwrap().shape(), 99);
     let weights = builder.constant("probe", probe.clone()).unwrap();
@@ -89,7 +97,7 @@ pub fn differentiate(values: &[ArrayD<f32>], build: Build) -> Outcome {
     let flow = anchors.iter().fold(DataFlow::new(1), |flow, &anchor| {
         flow.anchor(anchor, AnchorKind::All)
     });
-    let runs = machines().into_iter().map(|options| {
+    let runs = machines.into_iter().map(|options| {
         let mut session = TrainingSession::new(
             &graph,
             loss,

@@ -17,6 +17,8 @@ pub struct Instance {
     pub communicator: Communicator,
     pub threads: usize,
     pub isa: Isa,
+    /// Whether the job was given `--precision bf16`.
+    pub is_bf16: bool,
     pub console: Console,
     json: bool,
 }
@@ -40,6 +42,7 @@ impl Instance {
             communicator,
             threads: 1,
             isa: Isa::default(),
+            is_bf16: false,
             json,
         };
         let outcome = cpu_share().and_then(|share| {
@@ -80,11 +83,12 @@ impl Instance {
         self.session_options().ipus_per_replica(1)
     }
 
-    /// The threads, kernels and stages that this instance's sessions use.
+    /// The threads, kernels, precision and stages that this instance's sessions use.
     pub fn session_options(&self) -> SessionOptions {
         SessionOptions::default()
             .threads(self.threads)
             .isa(self.isa)
+            .bf16_products(self.is_bf16)
             .ipus_per_replica(self.communicator.topology().num_ipus_per_replica())
     }
 }

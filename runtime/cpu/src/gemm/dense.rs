@@ -3,15 +3,15 @@
 use super::layout::Part;
 use super::left::{GROUP_ROWS, Left, gather};
 use super::pack::pack;
-use super::task::{Panels, Task, even_pieces, pieces};
-use super::tile::{Block, TILE_ROWS, strip};
-use crate::threads::{SCRATCH_LEN, Scratch};
+use super::task::{Panels, TASK_SCRATCH_LEN, Task, even_pieces, pieces};
+use super::tile::{Block, Epilogue, TILE_ROWS, strip};
+use crate::threads::Scratch;
 use crate::vector::Vector;
 use std::ops::Range;
 
 /// The floats of a packed block: half of a small L2 cache.
-const BLOCK_LEN: usize = 1 << 16;
-const _: () = assert!(BLOCK_LEN + GROUP_ROWS * MAX_BLOCK_DEPTH <= SCRATCH_LEN);
+pub(super) const BLOCK_LEN: usize = 1 << 16;
+const _: () = assert!(BLOCK_LEN + GROUP_ROWS * MAX_BLOCK_DEPTH <= TASK_SCRATCH_LEN);
 /// The columns of a block. A product with few terms in each sum takes a multiple of this.
 const BLOCK_COLUMNS: usize = 128;
 pub(super) const MAX_BLOCK_DEPTH: usize = 640;
@@ -30,7 +30,7 @@ impl Task<'_> {
         scratch: &mut Scratch,
     ) {
         let (a, total) = (&self.part.a, self.part.b.rows.len());
-        let (room, gathered) = scratch.0.split_at_mut(BLOCK_LEN);
+        let (room, gathered) = scratch.split_at_mut(BLOCK_LEN);
         // With few terms in each sum, wider blocks fit the cache, and they write the output in
         // order.
         let block_columns = (BLOCK_LEN / total.max(1) / BLOCK_COLUMNS).max(1) * BLOCK_COLUMNS;
@@ -39,20 +39,43 @@ impl Task<'_> {
             let mut pieces = self
                 .runs
                 .iter()
-                .flat_map(|run| even_pieces(run.clone(), deepest));
+                .flat_map(|run| even_pieces(run.clone(), deepest))
+                .peekable();
             let mut done = 0;
             loop {
                 // A product whose sums have no terms still takes one pass, to write its zeros.
                 let terms = pieces.next().unwrap_or(0..0);
+                let is_last = done + terms.len() == total;
+                let (next_term, next_column) = match pieces.peek() {
+                    Some(next) => (next.start, columns.start),
+                    None => (self.runs.first().map_or(0, |run| run.start), columns.end),
+                };
                 let block = Block {
                     panels: self.panels::<WIDTH>(terms.clone(), columns.clone(), room),
                     depth: &a.columns[done..done + terms.len()],
                     columns: columns.clone(),
                     is_first: done == 0,
-                    is_last: done + terms.len() == total,
+                    is_last,
+                    // Its operands have no room for a tile that ends inside a vector.
+                    epilogue: match is_last && columns.len().is_multiple_of(V::LANES) {
+                        true => self.epilogue(&columns),
+                        false => Epilogue::default(),
+                    },
+                    next: self
+                        .packed_lines
+                        .filter(|_| next_column < self.columns.end)
+                        .map(|lines| {
+                            (self.right.as_ptr())
+                                .wrapping_add(next_column * lines + next_term * WIDTH)
+                        }),
                 };
                 // SAFETY: the contract of `run`.
-                unsafe { self.multiply_block::<V, WIDTH>(&block, gathered) };
+                unsafe {
+                    match V::HOLDS_PAIRS {
+                        true => self.multiply_pairs::<V, WIDTH>(&block, gathered),
+                        false => self.multiply_block::<V, WIDTH>(&block, gathered),
+                    }
+                }
                 done += terms.len();
                 if block.is_last {
                     break;
@@ -80,6 +103,7 @@ impl Task<'_> {
         let room = &mut room[..terms.len() * columns.len().next_multiple_of(WIDTH)];
         let stride = terms.len() * WIDTH;
         pack::<WIDTH>(right, &b.rows[terms], &b.columns[columns], room);
+        self.of_right.apply_uniform(room);
         Panels {
             elements: room,
             stride,
@@ -95,19 +119,32 @@ impl Task<'_> {
         let Part { a, c, .. } = self.part;
         let (whole, target) = (self.left, self.target_at(block.columns.start));
         let worth_gathering = Left::is_worth_gathering(block.depth, block.columns.len());
+        let (depth, is_prepared) = (block.depth.len(), !self.of_left.steps.is_empty());
+        let copied_rows: [u32; GROUP_ROWS] = std::array::from_fn(|row| (row * depth) as u32);
         for group in pieces(self.rows.clone(), GROUP_ROWS) {
-            let strips_gathered = if worth_gathering {
-                gather(whole, &a.rows[group.clone()], block.depth, gathered)
-            } else {
-                0
-            };
+            let (a_rows, mut strips_gathered) = (&a.rows[group.clone()], 0);
+            if is_prepared && depth > 0 {
+                let first = block.depth[0] as usize;
+                for (copy, &row) in gathered.chunks_exact_mut(depth).zip(a_rows) {
+                    copy.copy_from_slice(&whole[row as usize + first..][..depth]);
+                }
+                self.prepare_left(gathered, depth, a_rows, [first, depth]);
+            } else if worth_gathering {
+                strips_gathered = gather(whole, a_rows, block.depth, gathered);
+            }
             // Eight rows go as two tiles of four, not as six and two. A tile of two has too few
             // sums to hide the latency of a multiply-add, and takes as long as one of four.
             let is_two_fours = group.len() == TILE_ROWS + 2 && strips_gathered == 0;
             let height = if is_two_fours { 4 } else { TILE_ROWS };
-            for (index, rows) in pieces(group, height).enumerate() {
-                let left = if index < strips_gathered {
-                    Left::gathered(gathered, index, block.depth.len())
+            for (index, rows) in pieces(group.clone(), height).enumerate() {
+                let left = if is_prepared {
+                    Left::copied(
+                        gathered,
+                        &copied_rows[index * height..][..rows.len()],
+                        depth,
+                    )
+                } else if index < strips_gathered {
+                    Left::gathered(gathered, index, depth)
                 } else {
                     Left {
                         elements: whole,
@@ -117,21 +154,20 @@ impl Task<'_> {
                         upcoming: &a.rows[rows.end..self.rows.end],
                     }
                 };
-                let c_rows = &c.rows[rows];
                 // SAFETY: the contract of `run`; these rows and columns lie in the task's rectangle.
                 unsafe {
-                    V::apart(
-                        #[inline(always)]
-                        || match c_rows.len() {
-                            5.. => strip::<V, WIDTH, 6>(block, left, target, c_rows),
-                            3.. => strip::<V, WIDTH, 4>(block, left, target, c_rows),
-                            _ => strip::<V, WIDTH, 2>(block, left, target, c_rows),
-                        },
-                    );
-                    if block.is_last {
-                        self.finish_rows(c_rows, block.columns.clone());
-                    }
-                }
+                    strip::<V, WIDTH>(
+                        block,
+                        left,
+                        target,
+                        &c.rows[rows.clone()],
+                        self.rows.end - rows.end,
+                    )
+                };
+            }
+            if block.is_last {
+                // SAFETY: as above.
+                unsafe { self.finish_rows(&c.rows[group], block.columns.clone(), block.epilogue) };
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Matrices described by tables of offsets, so that one kernel reads any layout in place.
 
+use crate::finish::Operand;
+use crate::walk::Relocation;
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -73,6 +75,36 @@ impl Matrices {
         }
     }
 
+    /// The same elements after each has moved, if tables of offsets can still describe them.
+    pub(super) fn relocated(&self, to: &Relocation) -> Option<Self> {
+        let moved = |axis: &Offsets, start: usize| {
+            Offsets::new(axis.iter().map(|&at| start + to.distance(at as usize)))
+        };
+        let is_separable =
+            !self.is_empty() && to.keeps_sums_of([&self.batches, &self.rows, &self.columns]);
+        is_separable.then(|| Self {
+            batches: moved(&self.batches, to.start()),
+            rows: moved(&self.rows, 0),
+            columns: moved(&self.columns, 0),
+        })
+    }
+
+    /// Whether `operand` has adjacent values for each row. The columns are contiguous.
+    pub(super) fn suits(&self, operand: Operand) -> bool {
+        let ends_within = |start: u32, len: usize| start as usize % len + self.columns.len() <= len;
+        match operand {
+            Operand::Row { len } => {
+                self.rows
+                    .iter()
+                    .all(|&row| (row as usize).is_multiple_of(len))
+                    && self.batches.iter().all(|&batch| ends_within(batch, len))
+            }
+            Operand::Repeated { len, .. } => (self.batches.iter())
+                .all(|batch| self.rows.iter().all(|row| ends_within(batch + row, len))),
+            _ => true,
+        }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.batches.is_empty() || self.rows.is_empty() || self.columns.is_empty()
     }
@@ -114,6 +146,15 @@ impl Part {
 
     pub(super) fn multiply_adds(&self) -> usize {
         self.c.batches.len() * self.c.rows.len() * self.c.columns.len() * self.b.rows.len()
+    }
+
+    /// Its time in multiply-adds. With few rows, reading the right operand takes longer than they do.
+    pub(super) fn work(&self) -> usize {
+        const LEAST_ROWS: usize = 8;
+        self.c.batches.len()
+            * self.c.rows.len().max(LEAST_ROWS)
+            * self.c.columns.len()
+            * self.b.rows.len()
     }
 }
 

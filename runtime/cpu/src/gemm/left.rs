@@ -10,6 +10,7 @@ pub(super) const GROUP_ROWS: usize = 4 * TILE_ROWS;
 /// The offsets within a gathered strip: its rows lie at 0, 1, 2, … and its terms at 0, 6, 12, …
 static GATHERED_ROWS: [u32; TILE_ROWS] = multiples(1);
 static GATHERED_DEPTH: [u32; MAX_BLOCK_DEPTH] = multiples(TILE_ROWS as u32);
+pub(super) static NEIGHBOURS: [u32; MAX_BLOCK_DEPTH] = multiples(1);
 
 const fn multiples<const N: usize>(step: u32) -> [u32; N] {
     let (mut values, mut index) = ([0; N], 0);
@@ -52,6 +53,17 @@ impl<'a> Left<'a> {
     pub(super) fn prefetch_row(&self, row: *const f32) {
         for &offset in self.depth.iter().step_by(LINE_LEN) {
             prefetch(row.wrapping_add(offset as usize));
+        }
+    }
+
+    /// Some `rows` of a copy whose `depth` terms are neighbours.
+    pub(super) fn copied(elements: &'a [f32], rows: &'a [u32], depth: usize) -> Self {
+        Self {
+            elements,
+            rows,
+            depth: &NEIGHBOURS[..depth],
+            is_contiguous: true,
+            upcoming: &[],
         }
     }
 

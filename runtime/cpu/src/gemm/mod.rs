@@ -1,10 +1,13 @@
 //! Matrix products. Dense layers, convolutions and all their gradients run on this one kernel.
 
+mod by_rows;
+mod chain;
 mod dense;
-mod finish;
+mod fusing;
 mod layout;
 mod left;
 mod pack;
+mod pairs;
 mod partition;
 mod sparse;
 mod sweep;
@@ -13,16 +16,18 @@ mod task;
 mod tests;
 mod tile;
 
-pub use finish::{Action, Finish, Operand, Operands};
+pub use chain::Chain;
 pub use layout::{Matrices, Offsets, Part};
 pub use pack::{Pack, are_finite};
+pub(crate) use task::TASK_SCRATCH_LEN;
 
+use crate::finish::{Finish, Fused, Operands};
 use crate::isa::Isa;
-use crate::threads::Pool;
+use crate::threads::{Pool, Target};
 use layout::outputs_are_disjoint;
 use partition::{LEAST_PARALLEL_WORK, Partition};
 use std::ops::Range;
-use task::{Target, Task, panel_width};
+use task::{Task, has_pairs, panel_width};
 
 /// A product of two operands. Its parts together write every element of the output once.
 pub struct Product {
@@ -31,7 +36,10 @@ pub struct Product {
     packed_lines: Option<usize>,
     /// For each part, the rows of the right operand that it reads, as ranges of consecutive rows.
     runs: Vec<Vec<Range<usize>>>,
-    finish: Vec<Finish>,
+    /// What is done to the left and to the right operand as it is read, and to the output.
+    fused: [Vec<Finish>; 3],
+    /// Whether both operands hold only values of [`round_bf16`](crate::math::round_bf16).
+    pub is_bf16: bool,
 }
 
 impl Product {
@@ -52,22 +60,9 @@ impl Product {
                 .collect(),
             parts,
             packed_lines: None,
-            finish: Vec::new(),
+            fused: Default::default(),
+            is_bf16: false,
         }
-    }
-
-    /// Whether every row of the output lies within one row of `len` elements.
-    pub fn has_rows_of(&self, len: usize) -> bool {
-        self.parts.iter().all(|Part { c, .. }| {
-            c.rows.iter().all(|&row| (row as usize).is_multiple_of(len))
-                && c.batches
-                    .iter()
-                    .all(|&batch| batch as usize % len + c.columns.len() <= len)
-        })
-    }
-
-    pub fn finish_with(&mut self, finish: Finish) {
-        self.finish.push(finish);
     }
 
     /// Hands the packing of the right operand to a step of its own, if that saves work. It does if
@@ -95,46 +90,69 @@ impl Product {
             self.parts.iter().all(fits),
             "the matrices of a product must lie in their buffers"
         );
-        let (target, width) = (Target(output.as_mut_ptr()), panel_width(isa));
-        let tasks = self.parts.iter().zip(&self.runs).flat_map(|(part, runs)| {
-            let is_sparse = sparse::pays(part, left);
-            let partition = Partition::new(part, pool.threads(), width, is_sparse);
+        let target = Target(output.as_mut_ptr());
+        let tasks = self.parts.iter().enumerate().flat_map(|(index, part)| {
+            let is_sparse = sparse::pays(part, left, self.is_bf16 && has_pairs(isa));
+            let partition = Partition::new(part, pool.threads(), panel_width(isa), is_sparse);
             (0..part.c.batches.len() * partition.count).map(move |task| {
-                let (batch, [rows, columns]) = (
-                    task / partition.count,
-                    partition.get(task % partition.count),
-                );
-                let right_start = match self.packed_lines {
-                    Some(lines) => batch * lines * part.b.columns.len().next_multiple_of(width),
-                    None => part.b.batches[batch] as usize,
-                };
+                let [rows, columns] = partition.get(task % partition.count);
+                let batch = task / partition.count;
                 Task {
-                    part,
-                    batch,
                     rows,
                     columns,
-                    left: left
-                        .get(part.a.batches[batch] as usize..)
-                        .unwrap_or_default(),
-                    right: right.get(right_start..).unwrap_or_default(),
                     is_sparse,
-                    packed_lines: self.packed_lines,
-                    runs,
-                    finish: &self.finish,
-                    operands,
-                    target,
+                    ..self.task(isa, [index, batch], [left, right], operands, target)
                 }
             })
         });
         // SAFETY: `new` checked that the parts are well formed and that their outputs are disjoint.
         // The assertion above checked that they fit. A `Partition`'s rectangles do not overlap.
         let run = |task: Task, scratch: &mut _| unsafe { task.run(isa, scratch) };
-        if self.parts.iter().map(Part::multiply_adds).sum::<usize>() >= LEAST_PARALLEL_WORK {
+        if self.parts.iter().map(Part::work).sum::<usize>() >= LEAST_PARALLEL_WORK {
             pool.for_each(tasks, run);
         } else {
             pool.for_each(std::iter::once(tasks), |tasks, scratch| {
                 tasks.for_each(|task| run(task, scratch))
             });
+        }
+    }
+
+    /// The dense task for one whole matrix of one part.
+    fn task<'a>(
+        &'a self,
+        isa: Isa,
+        [index, batch]: [usize; 2],
+        [left, right]: [&'a [f32]; 2],
+        operands: &'a dyn Operands,
+        target: Target,
+    ) -> Task<'a> {
+        let part = &self.parts[index];
+        let right_start = match self.packed_lines {
+            Some(lines) => batch * lines * part.b.columns.len().next_multiple_of(panel_width(isa)),
+            None => part.b.batches[batch] as usize,
+        };
+        let [of_left, of_right, finish] = self.fused.each_ref().map(|steps| Fused {
+            isa,
+            steps,
+            operands,
+        });
+        Task {
+            part,
+            batch,
+            rows: 0..part.c.rows.len(),
+            columns: 0..part.c.columns.len(),
+            left: left
+                .get(part.a.batches[batch] as usize..)
+                .unwrap_or_default(),
+            right: right.get(right_start..).unwrap_or_default(),
+            is_sparse: false,
+            is_bf16: self.is_bf16,
+            packed_lines: self.packed_lines,
+            runs: &self.runs[index],
+            of_left,
+            of_right,
+            finish,
+            target,
         }
     }
 }

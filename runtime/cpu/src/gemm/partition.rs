@@ -32,7 +32,7 @@ impl Partition {
     /// be.
     pub(super) fn new(part: &Part, threads: usize, panel_width: usize, is_sparse: bool) -> Self {
         let sides @ [rows, columns] = [part.c.rows.len(), part.c.columns.len()];
-        let (batches, work) = (part.c.batches.len(), part.multiply_adds());
+        let (batches, work) = (part.c.batches.len(), part.work());
         let along = |axis: usize, count: usize| Self {
             count,
             sides,

@@ -7,8 +7,9 @@
 use super::layout::Part;
 use super::pack::{are_finite, pack};
 use super::sweep::{DEPTH, Sweep, VECTORS, nonzero_bits};
-use super::task::{Panels, Task, even_pieces, pieces};
-use crate::threads::{SCRATCH_LEN, Scratch};
+use super::task::{Panels, TASK_SCRATCH_LEN, Task, even_pieces, pieces};
+use super::tile::Epilogue;
+use crate::threads::Scratch;
 use crate::vector::{Vector, prefetch_all};
 use std::ops::Range;
 
@@ -23,8 +24,9 @@ const LEAST_WORK: usize = 1 << 18;
 const LEAST_COLUMNS: usize = 64;
 
 /// Whether the sparse path is likely to be faster. It is if at least a quarter of a sample of the
-/// part's left operand, which lies in `left`, is zero.
-pub(super) fn pays(part: &Part, left: &[f32]) -> bool {
+/// part's left operand, which lies in `left`, is zero. Against a dense path that takes its terms
+/// `in_pairs`, it needs three quarters.
+pub(super) fn pays(part: &Part, left: &[f32], in_pairs: bool) -> bool {
     const SAMPLES: u32 = 128;
     if part.multiply_adds() < LEAST_WORK || part.c.columns.len() < LEAST_COLUMNS {
         return false;
@@ -44,7 +46,7 @@ pub(super) fn pays(part: &Part, left: &[f32]) -> bool {
         });
         left[offsets.iter().sum::<usize>()] == 0.0
     };
-    (1..=SAMPLES).filter(is_zero).count() as u32 >= SAMPLES / 4
+    (1..=SAMPLES).filter(is_zero).count() as u32 >= SAMPLES / 4 * if in_pairs { 3 } else { 1 }
 }
 
 impl Task<'_> {
@@ -59,12 +61,12 @@ impl Task<'_> {
         scratch: &mut Scratch,
     ) -> usize {
         const { assert!(SPAN == VECTORS * V::LANES) };
-        const { assert!((SPAN + SINGLE_PASS_ROWS) * DEPTH <= SCRATCH_LEN) };
-        if !self.is_sparse {
+        const { assert!((SPAN + SINGLE_PASS_ROWS) * DEPTH <= TASK_SCRATCH_LEN) };
+        if V::HOLDS_PAIRS || !self.is_sparse {
             return 0;
         }
         let (start, count) = (self.columns.start, self.columns.len() / SPAN * SPAN);
-        let is_single_pass = self.part.b.rows.len() <= DEPTH && self.finish.is_empty();
+        let is_single_pass = self.part.b.rows.len() <= DEPTH && self.finish.steps.is_empty();
         let most_rows = if is_single_pass {
             SINGLE_PASS_ROWS
         } else {
@@ -78,7 +80,11 @@ impl Task<'_> {
                     if !self.multiply_group::<V, WIDTH, SPAN>(group, scratch) {
                         return columns.start - start;
                     }
-                    self.finish_rows(&self.part.c.rows[rows], columns.clone());
+                    self.finish_rows(
+                        &self.part.c.rows[rows],
+                        columns.clone(),
+                        Epilogue::default(),
+                    );
                 }
             }
         }
@@ -94,11 +100,12 @@ impl Task<'_> {
     ) -> bool {
         let Part { a, c, .. } = self.part;
         let (a_rows, c_rows) = (&a.rows[rows.clone()], &c.rows[rows]);
-        let (room, left) = scratch.0.split_at_mut(DEPTH * SPAN);
+        let (room, left) = scratch.split_at_mut(DEPTH * SPAN);
         let mut masks = [0; SINGLE_PASS_ROWS];
         let mut done = 0;
         for terms in self.runs.iter().flat_map(|run| pieces(run.clone(), DEPTH)) {
             pack::<DEPTH>(self.left, a_rows, &a.columns[done..][..terms.len()], left);
+            self.prepare_left(left, DEPTH, a_rows, [done, terms.len()]);
             let lines = &left.as_chunks::<DEPTH>().0[..a_rows.len()];
             for (mask, line) in masks.iter_mut().zip(lines) {
                 // SAFETY: the CPU has `V`.
@@ -184,11 +191,12 @@ impl Task<'_> {
     ) -> bool {
         let (b, room) = (&self.part.b, &mut room[..terms.len() * SPAN]);
         let (rows, along_rows) = (&b.rows[terms], b.columns.is_contiguous());
-        let is_finite = if along_rows {
+        let is_finite = if along_rows && self.of_right.steps.is_empty() {
             // SAFETY: the CPU has `V`.
             unsafe { copy_finite::<V, SPAN>(&self.right[column..], rows, room) }
         } else {
             pack::<SPAN>(self.right, rows, &b.columns[column..][..SPAN], room);
+            self.of_right.apply_uniform(room);
             are_finite(room)
         };
         // The next span is prefetched by rows or by columns, whichever are contiguous in memory. If

@@ -70,8 +70,9 @@ function! {
 }
 function! {
     Swish { alpha },
-    |x| x * math::sigmoid(alpha * x),
-    Input |gradient, x| swish_slope(x, alpha * x, alpha) * gradient
+    |x| math::swishes([x], alpha)[0],
+    Input |gradient, x| swish_slope(x, alpha * x, alpha) * gradient,
+    |four| math::swishes(four, alpha)
 }
 function! {
     /// GELU's approximation by tanh. Its factor (1 + tanh u) / 2 is computed as the logistic

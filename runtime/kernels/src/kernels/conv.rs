@@ -4,11 +4,12 @@
 //! a product of its own, so no time goes into multiplying the padding.
 
 use super::gemm::Gemm;
-use super::pooled_conv;
 use super::window::Slide;
+use super::{pooled_conv, winograd};
 use crate::cpu::gemm::{Matrices, Offsets, Part};
 use crate::cpu::walk::strides_of;
-use crate::program::{BufferId, Program};
+use crate::cpu::winograd::Winograd;
+use crate::program::{Backward, BufferId, Gradients, Program};
 use crate::tensor::Lane;
 use std::collections::BTreeMap;
 
@@ -93,27 +94,46 @@ pub struct Convolution {
 
 impl Convolution {
     pub fn emit(self, program: &mut Program, image: BufferId, filter: BufferId) -> BufferId {
-        let shape = self.shapes.result.clone();
-        let product = self.forward().with_gradients(move |program, flow| {
-            let (image, filter, gradient) = (flow.inputs[0], flow.inputs[1], flow.gradient());
-            if self.groups == 1 && pooled_conv::pays(program, flow) {
-                return pooled_conv::gradients(program, flow, &self.slides);
-            }
-            let of_filter = program.emit(
-                self.filter_gradient(),
-                &[image, gradient],
-                Lane::Float,
-                &self.shapes.filter,
-            );
-            let of_image = program.emit(
+        if let Some(loops) = self.winograd() {
+            let rule = move |program: &mut Program, flow: &Backward| self.gradients(program, flow);
+            return winograd::emit(program, loops, [image, filter], Box::new(rule));
+        }
+        let (shape, product) = (self.shapes.result.clone(), self.forward());
+        let product = product.with_gradients(move |program, flow| self.gradients(program, flow));
+        program.emit(product, &[image, filter], Lane::Float, &shape)
+    }
+
+    fn winograd(&self) -> Option<Winograd> {
+        let sizes = self
+            .shapes
+            .filter
+            .last_chunk()
+            .filter(|_| self.groups == 1)?;
+        winograd::loops_for(&self.slides, self.shapes.image[0], *sizes)
+    }
+
+    fn gradients(&self, program: &mut Program, flow: &Backward) -> Gradients {
+        let (image, filter, gradient) = (flow.inputs[0], flow.inputs[1], flow.gradient());
+        if self.groups == 1 && pooled_conv::pays(program, flow, &self.slides) {
+            return pooled_conv::gradients(program, flow, &self.slides);
+        }
+        let of_filter = program.emit(
+            self.filter_gradient(),
+            &[image, gradient],
+            Lane::Float,
+            &self.shapes.filter,
+        );
+        let inputs = [gradient, filter];
+        let faster = (self.winograd()).and_then(|it| winograd::image_gradient(program, it, inputs));
+        let of_image = faster.unwrap_or_else(|| {
+            program.emit(
                 self.image_gradient(),
-                &[gradient, filter],
+                &inputs,
                 Lane::Float,
                 &self.shapes.image,
-            );
-            Ok(vec![Some(of_image), Some(of_filter)])
+            )
         });
-        program.emit(product, &[image, filter], Lane::Float, &shape)
+        Ok(vec![Some(of_image), Some(of_filter)])
     }
 
     /// The transposed convolution, which makes an image out of `x` of the result's shape. It is the

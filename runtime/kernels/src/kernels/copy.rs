@@ -2,7 +2,7 @@
 
 use super::reduce::add_into;
 use crate::cpu::isa::vectorized;
-use crate::cpu::walk::{Walk, broadcast_strides, inverse, reorder, strides_of};
+use crate::cpu::walk::{Relocation, Walk, broadcast_strides, inverse, reorder, strides_of};
 use crate::error::Result;
 use crate::program::{
     Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program, Source, Step,
@@ -99,16 +99,52 @@ enum Adjoint {
 }
 
 /// Reads a window into a dense buffer.
-struct Extract {
+pub struct Extract {
     walk: Walk<1>,
+    /// The walk from the start of one run to the next.
+    outer: Walk<1>,
     offset: usize,
     lane: Lane,
     adjoint: Adjoint,
 }
 
 impl Extract {
+    /// Where it finds each element.
+    pub fn relocation(&self) -> Option<Relocation> {
+        Relocation::of(&self.walk, self.offset)
+    }
+
+    pub fn is_permutation(&self) -> bool {
+        matches!(self.adjoint, Adjoint::Permute(_))
+    }
+
+    /// Interleaves `N` planes, as an image's few channels are. Their runs are too short to walk.
+    fn interleave<T: Word, const N: usize>(
+        &self,
+        context: &Context,
+        source: &[T],
+        target: &mut [T],
+    ) {
+        let (pixels, [step]) = (&self.outer, self.walk.steps());
+        context.split_weighted(target.as_chunks_mut::<N>().0, 1, N, |start, chunk| {
+            for (range, [from]) in pixels.runs(start, chunk.len()) {
+                let planes: [&[T]; N] = std::array::from_fn(|plane| {
+                    &source[self
+                        .offset
+                        .wrapping_add_signed(from + plane as isize * step)..][..range.len()]
+                });
+                for (index, pixel) in chunk[range].iter_mut().enumerate() {
+                    *pixel = planes.map(|plane| plane[index]);
+                }
+            }
+        });
+    }
+
     fn copy<T: Word>(&self, context: &Context, source: &[T], target: &mut [T]) {
         let [step] = self.walk.steps();
+        if self.walk.run_len() == 3 && self.outer.steps() == [1] {
+            return self.interleave::<T, 3>(context, source, target);
+        }
         context.split(target, 1, |start, chunk| {
             for (range, [from]) in self.walk.runs(start, chunk.len()) {
                 let (from, run) = (self.offset.wrapping_add_signed(from), &mut chunk[range]);
@@ -153,8 +189,31 @@ struct Embed {
 }
 
 impl Embed {
-    fn copy<T: Word>(&self, source: &[T], target: &mut [T]) {
+    /// For long runs. Each thread passes over all of them, and copies what falls to its chunk.
+    fn copy_runs<T: Word>(&self, context: &Context, source: &[T], target: &mut [T]) {
+        context.split(target, 1, |start, chunk| {
+            let mut done = 0;
+            for (range, [to]) in self.walk.runs(0, source.len()) {
+                let to = self.window.offset.wrapping_add_signed(to);
+                let [from, end] =
+                    [to, to + range.len()].map(|at| at.saturating_sub(start).min(chunk.len()));
+                if from < end {
+                    chunk[done.min(from)..from].fill(T::default());
+                    chunk[from..end]
+                        .copy_from_slice(&source[range][start + from - to..][..end - from]);
+                    done = done.max(end);
+                }
+            }
+            chunk[done..].fill(T::default());
+        });
+    }
+
+    fn copy<T: Word>(&self, context: &Context, source: &[T], target: &mut [T]) {
+        const LONG_RUN: usize = 64;
         let [step] = self.walk.steps();
+        if step == 1 && self.walk.run_len() >= LONG_RUN {
+            return self.copy_runs(context, source, target);
+        }
         target.fill(T::default());
         for (range, [to]) in self.walk.runs(0, source.len()) {
             let (to, run) = (self.window.offset.wrapping_add_signed(to), &source[range]);
@@ -170,10 +229,10 @@ impl Embed {
 }
 
 impl Kernel for Embed {
-    fn run(&self, _: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+    fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
         match self.lane {
-            Lane::Float => self.copy::<f32>(inputs.get(0), outputs.take()),
-            Lane::Int => self.copy::<i64>(inputs.get(0), outputs.take()),
+            Lane::Float => self.copy::<f32>(context, inputs.get(0), outputs.take()),
+            Lane::Int => self.copy::<i64>(context, inputs.get(0), outputs.take()),
         }
         Ok(())
     }
@@ -261,6 +320,7 @@ impl Program {
         let adjoint = Adjoint::Permute(inverse(order));
         self.push(
             Extract {
+                outer: walk.without_runs(),
                 walk,
                 offset: 0,
                 lane: self.lane(source),
@@ -280,6 +340,7 @@ impl Program {
         let lane = self.lane(source);
         self.emit(
             Extract {
+                outer: walk.without_runs(),
                 walk,
                 offset: 0,
                 lane,
@@ -297,6 +358,7 @@ impl Program {
         let (walk, offset) = (window.walk(), window.offset);
         self.emit(
             Extract {
+                outer: walk.without_runs(),
                 walk,
                 offset,
                 lane,

@@ -1,11 +1,13 @@
 //! Kernels that apply a scalar function to every element.
 
+use crate::cpu::finish::InPlace;
 use crate::cpu::isa::vectorized;
 use crate::cpu::math;
 use crate::cpu::walk::{Walk, broadcast_strides};
 use crate::error::{Result, ensure};
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;
+use std::sync::Arc;
 
 /// Whether a [`Function`]'s derivative is computed from its input or its output. That one is kept
 /// until the backward pass.
@@ -19,14 +21,36 @@ pub enum Saved {
 pub trait Function: Copy + Send + Sync + 'static {
     const SAVED: Saved;
     fn value(self, x: f32) -> f32;
+    /// Replaces each value by the function of it.
+    #[inline(always)]
+    fn apply(self, values: &mut [f32]) {
+        for x in values {
+            *x = self.value(*x);
+        }
+    }
     /// The input's gradient, from the output's and the saved side.
     fn chain(self, gradient: f32, saved: f32) -> f32;
     /// Its [`Map`]. Each function makes its own, so that the loops are compiled in this crate.
     fn kernel(self) -> Box<dyn Kernel>;
 }
 
-/// Defines a [`Function`] by its parameters, if it has any, its value and its chain rule.
+/// Defines a [`Function`] by its parameters, if it has any, its value and its chain rule. A costly
+/// one may end with the same values for an array.
 macro_rules! function {
+    (@apply { $($parameter:ident),* }) => {};
+    (@apply { $($parameter:ident),* } |$four:ident| $values:expr) => {
+        #[inline(always)]
+        fn apply(self, values: &mut [f32]) {
+            let Self { $($parameter),* } = self;
+            math::map_in_fours(
+                values,
+                #[inline(always)]
+                |$four| $values,
+                #[inline(always)]
+                |x| $crate::kernels::elementwise::Function::value(self, x),
+            );
+        }
+    };
     ($(#[$doc:meta])* $name:ident, $($rules:tt)+) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Default)]
@@ -46,6 +70,7 @@ macro_rules! function {
     (
         @implement $name:ident { $($parameter:ident),* },
         |$x:ident| $value:expr, $saved:ident |$gradient:ident, $kept:pat_param| $chain:expr
+        $(, |$four:ident| $values:expr)?
     ) => {
         impl $crate::kernels::elementwise::Function for $name {
             const SAVED: $crate::kernels::elementwise::Saved =
@@ -56,6 +81,8 @@ macro_rules! function {
                 let Self { $($parameter),* } = self;
                 $value
             }
+
+            function! { @apply { $($parameter),* } $(|$four| $values)? }
 
             #[inline(always)]
             fn chain(self, $gradient: f32, $kept: f32) -> f32 {
@@ -79,11 +106,17 @@ function! {
     |x| math::gelu(x),
     Input |gradient, x| {
         gradient * (math::normal_cdf(x) + x * math::NORMAL_PEAK * math::exp(-0.5 * x * x))
-    }
+    },
+    |four| math::gelus(four)
 }
 function! {
     /// Keeps a value and its gradient to what `f16` can hold.
     RoundHalf, |x| math::round_half(x), Nothing |gradient, _| math::round_half(gradient)
+}
+
+function! {
+    /// Prepares a factor of a bf16 product. It is added after the gradients have been.
+    RoundBf16, |x| math::round_bf16(x), Nothing |gradient, _| gradient
 }
 
 /// Multiplies by a constant.
@@ -109,7 +142,7 @@ impl Function for Scale {
     }
 }
 
-pub struct Map<F>(pub(super) F);
+pub struct Map<F>(pub F);
 
 impl<F: Function> Kernel for Map<F> {
     fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
@@ -137,6 +170,13 @@ impl<F: Function> Kernel for Map<F> {
             Lane::Float,
             &shape,
         ))])
+    }
+
+    fn in_place(&self) -> Option<InPlace> {
+        let function = self.0;
+        Some(Arc::new(move |isa, values| {
+            vectorized!(isa, function.apply(values));
+        }))
     }
 }
 

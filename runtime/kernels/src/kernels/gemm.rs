@@ -1,11 +1,12 @@
 //! Matrix products as steps of a program. The loops themselves are in `cpu::gemm`.
 
-use crate::cpu::gemm::{Operands, Pack, Part, Product};
+use crate::cpu::finish::{Finish, Operand, Operands};
+use crate::cpu::gemm::{Pack, Part, Product};
 use crate::error::Result;
 use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program, no_gradient};
 use crate::tensor::Lane;
 
-type GradientRule = Box<dyn Fn(&mut Program, &Backward) -> Gradients + Send + Sync>;
+pub(super) type GradientRule = Box<dyn Fn(&mut Program, &Backward) -> Gradients + Send + Sync>;
 
 /// Multiplies input 0 by input 1. Later inputs are the operands of the steps fused into it.
 pub struct Gemm {
@@ -32,9 +33,12 @@ impl Gemm {
     }
 }
 
-impl Operands for Inputs<'_> {
+/// The inputs of a step that was joined to a product with this many, as that step numbers them.
+pub(super) struct Later<'a>(pub(super) Inputs<'a>, pub(super) usize);
+
+impl Operands for Later<'_> {
     fn values(&self, input: usize) -> &[f32] {
-        self.get(input)
+        self.0.get(self.1 + input - 1)
     }
 }
 
@@ -51,6 +55,18 @@ impl Kernel for Gemm {
             Some(rule) => rule(program, flow),
             None => Err(no_gradient()),
         }
+    }
+
+    fn factors(&self) -> &'static [usize] {
+        &[0, 1]
+    }
+
+    fn can_finish_with(&self, operand: Operand) -> bool {
+        self.product.can_finish_with(operand)
+    }
+
+    fn finish_with(&mut self, step: Finish) {
+        self.product.finish_with(step);
     }
 }
 

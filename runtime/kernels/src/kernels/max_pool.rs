@@ -2,6 +2,7 @@
 
 use super::window::Windows;
 use crate::cpu::isa::vectorized;
+use crate::cpu::math;
 use crate::error::Result;
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;
@@ -46,6 +47,51 @@ impl MaxPool {
         }
         maxima[..N].copy_from_slice(&best);
         winners[..N].copy_from_slice(&winner);
+    }
+}
+
+/// A [`MaxPool`] that does not note the winners, since neither gradients nor indices are wanted.
+pub struct Maxima(pub MaxPool);
+
+impl Maxima {
+    #[inline(always)]
+    fn strip<const N: usize>(&self, image: &[f32], pixels: &[u32], maxima: &mut [f32; N]) {
+        let mut best = [f32::NEG_INFINITY; N];
+        for &pixel in pixels {
+            let values = &image[pixel as usize * self.0.channels..][..N];
+            for lane in 0..N {
+                best[lane] = math::max(best[lane], values[lane]);
+            }
+        }
+        *maxima = best;
+    }
+}
+
+impl Kernel for Maxima {
+    fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        let (MaxPool { windows, channels }, images) = (&self.0, inputs.get::<f32>(0));
+        context.split_weighted(outputs.take::<f32>(), *channels, 4, |start, chunk| {
+            vectorized!(context.isa, {
+                for (number, maxima) in (start / channels..).zip(chunk.chunks_mut(*channels)) {
+                    let mut image = &images[number / windows.len() * self.0.image_len()..];
+                    let pixels = windows.get(number % windows.len());
+                    let (strips, rest) = maxima.as_chunks_mut::<{ 2 * STRIP }>();
+                    for strip in strips {
+                        self.strip(image, pixels, strip);
+                        image = &image[strip.len()..];
+                    }
+                    let (strips, rest) = rest.as_chunks_mut::<{ STRIP / 2 }>();
+                    for strip in strips {
+                        self.strip(image, pixels, strip);
+                        image = &image[strip.len()..];
+                    }
+                    for (at, single) in rest.iter_mut().enumerate() {
+                        self.strip(&image[at..], pixels, std::array::from_mut(single));
+                    }
+                }
+            });
+        });
+        Ok(())
     }
 }
 
@@ -160,7 +206,11 @@ impl Kernel for MaxPoolGradient {
         context.split(outputs.take::<f32>(), image_len, |start, chunk| {
             vectorized!(context.isa, {
                 for (sample, image) in (start / image_len..).zip(chunk.chunks_mut(image_len)) {
-                    image.fill(0.0);
+                    // If each pixel is written once, it need not be cleared or read first.
+                    let is_tiled = windows.read_each_pixel_once;
+                    if !is_tiled {
+                        image.fill(0.0);
+                    }
                     for window in 0..windows.len() {
                         let at = (sample * windows.len() + window) * channels;
                         let (gradients, winners) =
@@ -169,11 +219,12 @@ impl Kernel for MaxPoolGradient {
                             let totals = image[pixel as usize * channels..].iter_mut();
                             for ((total, &gradient), &winner) in totals.zip(gradients).zip(winners)
                             {
-                                *total += if winner == tap as i32 as f32 {
+                                let own = if winner == tap as i32 as f32 {
                                     gradient
                                 } else {
                                     0.0
                                 };
+                                *total = if is_tiled { 0.0 } else { *total } + own;
                             }
                         }
                     }

@@ -6,11 +6,13 @@
 pub mod activation;
 pub mod arithmetic;
 mod arrange;
+pub mod attention;
 pub mod batch_norm;
 pub mod bytes;
 pub mod cast;
 pub mod conv;
 pub mod copy;
+pub mod depthwise;
 pub mod dropout;
 pub mod elementwise;
 pub mod gather;
@@ -30,3 +32,4 @@ pub mod softmax;
 pub mod stencil;
 pub mod update;
 pub mod window;
+mod winograd;

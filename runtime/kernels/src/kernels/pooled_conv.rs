@@ -3,16 +3,15 @@
 //! Each element of that gradient which is not zero is multiplied by a whole patch. Every sum takes
 //! its terms in the order of the dense products, so the bits are theirs.
 
+use super::copy::Window;
 use super::max_pool::is_thinned_by_pool;
 use super::window::{Slide, unchecked_reads};
 use crate::cpu::gemm::are_finite;
 use crate::cpu::isa::vectorized;
 use crate::error::Result;
-use crate::program::{Backward, Context, Gradients, Inputs, Kernel, Outputs, Program};
+use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
 use crate::tensor::Lane;
 use std::cmp::Reverse;
-use std::ops::Range;
-use std::sync::Arc;
 
 /// Every strip is a multiple of this, so that it is whole vectors.
 const SHORTEST_STRIP: usize = 16;
@@ -28,14 +27,18 @@ const LEAST_WINDOWS: usize = 256;
 /// The most floats in all patches of one image. This limits the size of the table of strips.
 const MOST_PATCH_FLOATS: usize = 1 << 25;
 
-pub(super) fn pays(program: &Program, flow: &Backward) -> bool {
+pub(super) fn pays(program: &Program, flow: &Backward, slides: &[Slide]) -> bool {
     let (filter, result) = (
         program.shape(flow.inputs[1]),
         program.shape(flow.outputs[0]),
     );
     let (patch, windows) = (&filter[..filter.len() - 1], &result[1..result.len() - 1]);
     let floats = patch.iter().chain(windows).copied();
+    // The filter's gradient reads a padded copy of the image.
+    let padded = slides.iter().map(|slide| slide.padded().input);
+    let padded_len = padded.fold(result[0] * patch[patch.len() - 1], usize::saturating_mul);
     is_thinned_by_pool(program, flow.gradient())
+        && padded_len <= (4 * program.len(flow.inputs[0])).min(1 << 31)
         && patch[patch.len() - 1].is_multiple_of(SHORTEST_STRIP)
         && (1..=MOST_FILTER_FLOATS).contains(&program.len(flow.inputs[1]))
         && result[0] * windows.iter().product::<usize>() >= LEAST_WINDOWS
@@ -50,20 +53,25 @@ pub(super) fn gradients(program: &mut Program, flow: &Backward, slides: &[Slide]
     let features_first: Vec<_> = [last].into_iter().chain(0..last).collect();
     let by_feature = program.permuted_copy(filter, &features_first);
     let filter_shape = program.shape(by_feature);
-    let patches = Arc::new(Patches {
+    let patches = Patches {
         strips: strips(slides, shape[last]),
         windows: slides.iter().map(|slide| slide.output).product(),
         features: filter_shape[0],
         image_len: shape[1..].iter().product(),
         patch_len: filter_shape[1..].iter().product(),
-    });
+    };
 
     let features = patches.features;
     let masks_shape = [shape[0], patches.windows, features.div_ceil(WORD)];
     let operands = [gradient, image, filter];
     let masks = program.emit(Masks { features }, &operands, Lane::Int, &masks_shape);
-    let (kernel, inputs) = (OfFilter(Arc::clone(&patches)), [gradient, masks, image]);
-    let of_filter = program.emit(kernel, &inputs, Lane::Float, &filter_shape);
+    let (kernel, padded) = OfFilter::new(program, image, slides, features);
+    let of_filter = program.emit(
+        kernel,
+        &[gradient, masks, padded],
+        Lane::Float,
+        &filter_shape,
+    );
     let of_filter = program.permute(of_filter, &(1..=last).chain([0]).collect::<Vec<_>>());
     let inputs = [gradient, masks, by_feature];
     let of_image = program.emit(OfImage(patches), &inputs, Lane::Float, &shape);
@@ -158,24 +166,12 @@ struct Terms<'a> {
     patch_len: usize,
 }
 
-impl Terms<'_> {
-    /// Visits the factor of each of `features` that counts, and the distance to its patch.
-    #[inline(always)]
-    fn for_each(self, features: Range<usize>, mut visit: impl FnMut(f32, usize)) {
-        for word in features.start / WORD..features.end.div_ceil(WORD) {
-            let first = word * WORD;
-            let mut mask = self.masks[word] as u64
-                & u64::MAX << features.start.saturating_sub(first)
-                & u64::MAX >> (first + WORD).saturating_sub(features.end);
-            while mask != 0 {
-                let feature = first + mask.trailing_zeros() as usize;
-                visit(
-                    self.factors[feature],
-                    (feature - features.start) * self.patch_len,
-                );
-                mask &= mask - 1;
-            }
-        }
+/// Visits the number of each bit that is set, from the lowest on.
+#[inline(always)]
+fn for_each_bit(mut mask: u64, mut visit: impl FnMut(usize)) {
+    while mask != 0 {
+        visit(mask.trailing_zeros() as usize);
+        mask &= mask - 1;
     }
 }
 
@@ -186,6 +182,10 @@ struct Masks {
 }
 
 impl Kernel for Masks {
+    fn factors(&self) -> &'static [usize] {
+        &[0, 1, 2]
+    }
+
     fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
         let (masks, words) = (outputs.take::<i64>(), self.features.div_ceil(WORD));
         if !vectorized!(
@@ -193,6 +193,10 @@ impl Kernel for Masks {
             are_finite(inputs.get(1)) && are_finite(inputs.get(2))
         ) {
             masks.fill(!0);
+            let last = (u64::MAX >> (words * WORD - self.features)) as i64;
+            masks
+                .chunks_mut(words)
+                .for_each(|row| row[words - 1] = last);
             return Ok(());
         }
         context.split_weighted(masks, words, WORD, |start, masks| {
@@ -222,11 +226,15 @@ fn nonzero_bits(values: &[f32]) -> i64 {
     bits
 }
 
-struct OfImage(Arc<Patches>);
+struct OfImage(Patches);
 
 impl Kernel for OfImage {
+    fn factors(&self) -> &'static [usize] {
+        &[0, 2]
+    }
+
     fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
-        let (patches, filter) = (&*self.0, inputs.get::<f32>(2));
+        let (patches, filter) = (&self.0, inputs.get::<f32>(2));
         let gradient = (inputs.get(0), inputs.get(1));
         let (len, weight) = (patches.image_len, patches.features);
         context.split_weighted(outputs.take::<f32>(), len, weight, |start, images| {
@@ -253,62 +261,159 @@ impl Kernel for OfImage {
 fn gather<const LEN: usize>(totals: &mut [f32], terms: Terms, filter: &[f32]) {
     let mut sums = [0.0; LEN];
     sums.copy_from_slice(&totals[..LEN]);
-    terms.for_each(
-        0..terms.factors.len(),
-        #[inline(always)]
-        |factor, offset| add_scaled::<LEN>(&mut sums, factor, &filter[offset..]),
-    );
+    for (word, &mask) in terms.masks.iter().enumerate() {
+        for_each_bit(
+            mask as u64,
+            #[inline(always)]
+            |bit| {
+                let feature = word * WORD + bit;
+                add_scaled(
+                    &mut sums,
+                    terms.factors[feature],
+                    &filter[feature * terms.patch_len..],
+                );
+            },
+        );
+    }
     for (total, sum) in totals[..LEN].iter_mut().zip(sums) {
         *total = sum + 0.0;
     }
 }
 
-struct OfFilter(Arc<Patches>);
+/// It reads a padded image, in which every window's patch has the same strips.
+struct OfFilter {
+    /// The strips of the first window.
+    strips: Vec<Strip>,
+    /// How far each window lies from the first.
+    origins: Vec<u32>,
+    features: usize,
+    image_len: usize,
+    patch_len: usize,
+}
 
-impl Kernel for OfFilter {
-    fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
-        let (patches, images) = (&*self.0, inputs.get::<f32>(2));
-        let gradient = (inputs.get(0), inputs.get(1));
-        let (len, weight) = (patches.patch_len, patches.windows);
-        context.split_weighted(outputs.take::<f32>(), len, weight, |start, filter| {
-            let features = start / len..(start + filter.len()) / len;
-            filter.fill(0.0);
-            vectorized!(context.isa, {
-                for (sample, image) in images.chunks(patches.image_len).enumerate() {
-                    for strip in &patches.strips {
-                        let terms = patches.terms(gradient, sample, strip);
-                        let sums = &mut filter[strip.in_patch as usize..];
-                        let image = &image[strip.in_image as usize..];
-                        with_len!(strip, scatter(sums, terms, features.clone(), image));
+/// The windows whose terms are listed together.
+const LISTED_WINDOWS: usize = 255;
+/// A window's origin and its gradient's bits, for each that counts. The odd length spreads the lists
+/// over the cache.
+type List = [[u32; 2]; LISTED_WINDOWS];
+
+impl OfFilter {
+    /// The kernel, and the padded image.
+    fn new(
+        program: &mut Program,
+        mut image: BufferId,
+        slides: &[Slide],
+        features: usize,
+    ) -> (Self, BufferId) {
+        let shape = program.shape(image);
+        let (mut padded, mut corner) = (shape.clone(), vec![0; shape.len()]);
+        let slides = Vec::from_iter(slides.iter().enumerate().map(|(axis, slide)| {
+            (padded[axis + 1], corner[axis + 1]) = (slide.padded().input, slide.before);
+            slide.padded()
+        }));
+        if padded != shape {
+            image = program.embed(image, Window::block(&padded, &corner, &shape), &padded);
+        }
+        let channels = shape[shape.len() - 1];
+        let first_window = Vec::from_iter(slides.iter().map(|&slide| Slide { output: 1, ..slide }));
+        let first_taps = Vec::from_iter(slides.iter().map(|&slide| Slide { kernel: 1, ..slide }));
+        let origins = unchecked_reads(&first_taps)
+            .into_iter()
+            .map(|[_, pixel, _]| pixel * channels as u32);
+        let kernel = Self {
+            strips: strips(&first_window, channels),
+            origins: origins.collect(),
+            features,
+            image_len: padded[1..].iter().product(),
+            patch_len: slides.iter().map(|slide| slide.kernel).product::<usize>() * channels,
+        };
+        (kernel, image)
+    }
+
+    /// Adds all terms to `filter`, which holds the patches of some features of one mask, from `first` on.
+    #[inline(always)]
+    fn add_terms(&self, inputs: Inputs, first: usize, filter: &mut [f32], lists: &mut [List]) {
+        let (gradient, masks, images) = (
+            inputs.get::<f32>(0),
+            inputs.get::<i64>(1),
+            inputs.get::<f32>(2),
+        );
+        let (own, words) = (
+            u64::MAX >> (WORD - filter.len() / self.patch_len),
+            self.features.div_ceil(WORD),
+        );
+        let mut row = 0;
+        for image in images.chunks(self.image_len) {
+            for origins in self.origins.chunks(LISTED_WINDOWS) {
+                let mut counts = [0; WORD];
+                for &origin in origins {
+                    let factors = &gradient[row * self.features + first..];
+                    let mask = masks[row * words + first / WORD] as u64 >> (first % WORD);
+                    for_each_bit(mask & own, |feature| {
+                        lists[feature][counts[feature]] = [origin, factors[feature].to_bits()];
+                        counts[feature] += 1;
+                    });
+                    row += 1;
+                }
+                for ((patch, list), count) in
+                    filter.chunks_mut(self.patch_len).zip(&*lists).zip(counts)
+                {
+                    for strip in &self.strips {
+                        let (sums, image) = (
+                            &mut patch[strip.in_patch as usize..],
+                            &image[strip.in_image as usize..],
+                        );
+                        with_len!(strip, add_listed(sums, &list[..count], image));
                     }
                 }
-                filter.iter_mut().for_each(|sum| *sum += 0.0);
+            }
+        }
+    }
+}
+
+impl Kernel for OfFilter {
+    fn factors(&self) -> &'static [usize] {
+        &[0, 2]
+    }
+
+    fn run(&self, context: &Context, inputs: Inputs, mut outputs: Outputs) -> Result<()> {
+        // A power of two, so that no thread's features straddle two masks.
+        let each = self
+            .features
+            .div_ceil(context.pool.threads())
+            .next_power_of_two()
+            .min(WORD);
+        let shares = outputs.take::<f32>().chunks_mut(each * self.patch_len);
+        context
+            .pool
+            .for_each(shares.enumerate(), |(index, filter), scratch| {
+                let words: &mut [[u32; 2]] = bytemuck::cast_slice_mut(scratch);
+                filter.fill(0.0);
+                vectorized!(
+                    context.isa,
+                    self.add_terms(inputs, index * each, filter, words.as_chunks_mut().0)
+                );
             });
-        });
         Ok(())
     }
 }
 
-/// Adds each term times the strip of `image` to its feature's strip of `sums`.
+/// Adds each term of `list` times its window's strip of `image` to `totals`.
 #[inline(always)]
-fn scatter<const LEN: usize>(
-    sums: &mut [f32],
-    terms: Terms,
-    features: Range<usize>,
-    image: &[f32],
-) {
-    let mut values = [0.0; LEN];
-    values.copy_from_slice(&image[..LEN]);
-    terms.for_each(
-        features,
-        #[inline(always)]
-        |factor, offset| add_scaled::<LEN>(&mut sums[offset..], factor, &values),
-    );
+fn add_listed<const LEN: usize>(totals: &mut [f32], list: &[[u32; 2]], image: &[f32]) {
+    let mut sums = [0.0; LEN];
+    sums.copy_from_slice(&totals[..LEN]);
+    for &[origin, factor] in list {
+        add_scaled(&mut sums, f32::from_bits(factor), &image[origin as usize..]);
+    }
+    for (total, sum) in totals[..LEN].iter_mut().zip(sums) {
+        *total = sum + 0.0;
+    }
 }
 
 #[inline(always)]
-fn add_scaled<const LEN: usize>(sums: &mut [f32], factor: f32, values: &[f32]) {
-    for (sum, value) in sums[..LEN].iter_mut().zip(&values[..LEN]) {
+fn add_scaled<const LEN: usize>(sums: &mut [f32; LEN], factor: f32, values: &[f32]) {
+    for (sum, value) in sums.iter_mut().zip(&values[..LEN]) {
         *sum = factor.mul_add(*value, *sum);
     }
 }

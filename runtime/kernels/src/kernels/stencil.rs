@@ -3,6 +3,8 @@
 //! Each is a list of terms `result[output] += image[pixel] × filter[tap]`. Grouped by output, by
 //! pixel or by tap, that list gives the result and both gradients, so one kernel serves all three.
 
+use super::depthwise::{DepthwiseConv, loops_for};
+use super::window::Slide;
 use crate::cpu::isa::vectorized;
 use crate::error::Result;
 use crate::program::{Backward, BufferId, Context, Gradients, Inputs, Kernel, Outputs, Program};
@@ -32,9 +34,11 @@ pub struct Stencil {
 }
 
 impl Stencil {
+    /// `convolution` has the slides that the terms come from, if each tap has weights of its own.
     pub fn emit(
         program: &mut Program,
         terms: Vec<Term>,
+        convolution: Option<&[Slide]>,
         inputs: [BufferId; 2],
         shape: &[usize],
     ) -> BufferId {
@@ -45,7 +49,11 @@ impl Stencil {
         });
         let (samples, channels) = (shape[0], shape[shape.len() - 1]);
         let kernel = Self::new(operands, samples, channels, terms, operands[0].sample_len);
-        program.emit(kernel, &inputs, Lane::Float, shape)
+        let Some(loops) = convolution.and_then(|slides| loops_for(slides, shape)) else {
+            return program.emit(kernel, &inputs, Lane::Float, shape);
+        };
+        let faster = DepthwiseConv::new(loops, kernel);
+        program.emit(faster, &inputs, Lane::Float, shape)
     }
 
     /// `len` counts the first operand's elements for one sample, or all if it is the filter.

@@ -15,6 +15,17 @@ pub struct Slide {
 }
 
 impl Slide {
+    /// The window along an axis that an image does not have.
+    pub(crate) const SINGLE: Self = Self {
+        input: 1,
+        output: 1,
+        kernel: 1,
+        stride: 1,
+        dilation: 1,
+        before: 0,
+        after: 0,
+    };
+
     /// The same windows on an image that includes the padding.
     pub fn padded(&self) -> Self {
         Self {
@@ -83,13 +94,19 @@ pub struct Windows {
     pixels: Vec<u32>,
     /// The pixels of one input image.
     pub input_pixels: usize,
+    pub(crate) read_each_pixel_once: bool,
 }
 
 impl Windows {
     pub fn new(slides: &[Slide], reads: &[[u32; 3]]) -> Self {
         let count: usize = slides.iter().map(|slide| slide.output).product();
         let start = |window| reads.partition_point(|read| (read[0] as usize) < window);
+        let tiles = |it: &Slide| {
+            (it.stride, it.dilation, it.before) == (it.kernel, 1, 0)
+                && it.output * it.kernel >= it.input
+        };
         Self {
+            read_each_pixel_once: slides.iter().all(tiles),
             starts: (0..=count).map(start).collect(),
             pixels: reads.iter().map(|read| read[1]).collect(),
             input_pixels: slides.iter().map(|slide| slide.input).product(),

@@ -1,6 +1,7 @@
 //! What a kernel implements, and what it is told when it runs.
 
 use super::{BufferId, Inputs, Outputs, Program, Recorder};
+use crate::cpu::finish::{Finish, Fused, InPlace, Operand, Operands};
 use crate::cpu::isa::Isa;
 use crate::cpu::threads::Pool;
 use crate::error::{Error, Result, unsupported};
@@ -30,6 +31,32 @@ pub trait Kernel: Any + Send + Sync {
     /// Whether equal inputs may give other outputs in another micro-batch.
     fn varies(&self) -> bool {
         false
+    }
+
+    /// The inputs that are factors of a matrix product, and so are rounded in a bf16 session.
+    fn factors(&self) -> &'static [usize] {
+        &[]
+    }
+
+    /// Its work as a step that another kernel can take over, if it is a function of one float.
+    fn in_place(&self) -> Option<InPlace> {
+        None
+    }
+
+    /// Whether it can apply a step with this operand to its only output.
+    fn can_finish_with(&self, _operand: Operand) -> bool {
+        false
+    }
+
+    /// Takes over a step that it [can](Self::can_finish_with).
+    fn finish_with(&mut self, _step: Finish) {
+        unreachable!("it takes no step")
+    }
+}
+
+impl Operands for Inputs<'_> {
+    fn values(&self, input: usize) -> &[f32] {
+        self.get(input)
     }
 }
 
@@ -88,6 +115,14 @@ impl<'a> Context<'a> {
             rows,
             loss_scale: 1.0,
             coordinates: [0; 4],
+        }
+    }
+
+    pub(crate) fn fused<'b>(&self, steps: &'b [Finish], operands: &'b dyn Operands) -> Fused<'b> {
+        Fused {
+            isa: self.isa,
+            steps,
+            operands,
         }
     }
 

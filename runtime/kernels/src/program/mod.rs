@@ -293,6 +293,12 @@ impl Step {
         (&*self.kernel as &dyn std::any::Any).downcast_ref()
     }
 
+    /// The kernel, which the caller knows to be a `K`.
+    pub fn into_kernel<K: Kernel>(self) -> K {
+        let kernel: Box<dyn std::any::Any> = self.kernel;
+        *kernel.downcast().expect("a kernel of that type")
+    }
+
     pub fn kernel_as_mut<K: Kernel>(&mut self) -> Option<&mut K> {
         (&mut *self.kernel as &mut dyn std::any::Any).downcast_mut()
     }

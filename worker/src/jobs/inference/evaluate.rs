@@ -94,7 +94,9 @@ impl Plan {
     }
 }
 
-pub fn run(options: &Options, instance: &Instance) -> Result<()> {
+pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
+    instance.is_bf16 = options.common.is_bf16();
+    let instance = &*instance;
     let (communicator, console) = (&instance.communicator, instance.console);
     let (topology, batch_size) = (communicator.topology(), options.common.batch_size);
     let mut loaded = options.common.load(instance, DataOptions::load_test)?;

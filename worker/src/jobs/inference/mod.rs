@@ -18,6 +18,12 @@ use crate::models::BuiltIn;
 use crate::models::{LoadData, ModelFile, ModelOptions};
 use crate::scoring::{Classifier, Scores};
 
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Precision {
+    F32,
+    Bf16,
+}
+
 #[derive(Clone, Debug, clap::Args)]
 pub struct CommonOptions {
     /// A run folder, an ONNX file, a Keras file (.h5 or .keras), or mlp or cnn untrained
@@ -30,6 +36,9 @@ pub struct CommonOptions {
     /// Samples that each replica takes at a time
     #[arg(long, default_value_t = 32, value_parser = positive_count)]
     batch_size: usize,
+    /// The type of the operands of matrix products and convolutions
+    #[arg(long, value_enum, default_value = "f32")]
+    precision: Precision,
     #[command(flatten)]
     pub format: OutputOptions,
 }
@@ -54,6 +63,10 @@ impl Loaded {
 }
 
 impl CommonOptions {
+    fn is_bf16(&self) -> bool {
+        self.precision == Precision::Bf16
+    }
+
     fn load(&self, instance: &Instance, load_data: LoadData) -> Result<Loaded> {
         let replicas = instance.communicator.topology().num_total_replicas();
         // Results do not depend on the batch size, so a batch that the data cannot fill is cut.

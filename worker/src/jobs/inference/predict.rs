@@ -103,7 +103,9 @@ fn classes_warning(width: usize, ending: Ending, task: Option<Task>) -> Option<S
     ))
 }
 
-pub fn run(options: &Options, instance: &Instance) -> Result<()> {
+pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
+    instance.is_bf16 = options.common.is_bf16();
+    let instance = &*instance;
     let (communicator, console) = (&instance.communicator, instance.console);
     let topology = communicator.topology();
     let mut loaded = options

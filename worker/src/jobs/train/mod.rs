@@ -47,6 +47,7 @@ use trainer::Trainer;
 
 pub fn run(options: &Options, instance: &mut Instance) -> Result<()> {
     instance.move_to(instance.communicator.prepare_to_heal()?);
+    instance.is_bf16 = options.objective.is_bf16();
     options.check_output_spares_model()?;
     let source = Source::open(&options.model, options.using)?;
     let data = options.load_data(&source.needs_for(options), instance.threads)?;

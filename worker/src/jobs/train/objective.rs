@@ -29,6 +29,7 @@ enum Rule {
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum Precision {
     F32,
+    Bf16,
     F16,
 }
 
@@ -49,10 +50,10 @@ pub struct ObjectiveOptions {
     /// Shrink the gradients to at most this global L2 norm
     #[arg(long, value_name = "NORM", value_parser = positive_number)]
     clip_norm: Option<f32>,
-    /// The type of the weights and operands of matrix products and convolutions
+    /// The type of the operands of matrix products and convolutions; with f16, of their weights too
     #[arg(long, value_enum, default_value = "f32")]
     precision: Precision,
-    /// A fixed scale for the loss [default: a dynamic one for f16, none for f32]
+    /// A fixed scale for the loss [default: a dynamic one for f16, and otherwise none]
     #[arg(long, value_name = "SCALE", value_parser = positive_number)]
     loss_scale: Option<f32>,
     #[command(flatten)]
@@ -85,6 +86,10 @@ impl Default for ObjectiveOptions {
 impl ObjectiveOptions {
     pub fn is_half(&self) -> bool {
         self.precision == Precision::F16
+    }
+
+    pub fn is_bf16(&self) -> bool {
+        self.precision == Precision::Bf16
     }
 
     pub fn is_adam(&self) -> bool {
@@ -185,7 +190,7 @@ impl ObjectiveOptions {
                 initial: 32768.0,
                 growth_interval: 2000,
             },
-            (None, Precision::F32) => LossScaling::Off,
+            (None, Precision::F32 | Precision::Bf16) => LossScaling::Off,
         };
         let optimizer = Optimizer::new(self.rule(rate)).loss_scaling(scaling);
         match self.clip_norm {

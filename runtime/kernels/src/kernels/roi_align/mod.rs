@@ -136,7 +136,7 @@ impl Kernel for RoiAlignGradient {
                         let bin = self.0.bin(boxes, images, index);
                         let per_sample = 1.0 / bin.samples().max(1) as f32;
                         if by_maximum {
-                            scratch.0[..channels].copy_from_slice(gradient);
+                            scratch[..channels].copy_from_slice(gradient);
                         }
                         bin.for_each_pixel(
                             #[inline(always)]
@@ -149,13 +149,7 @@ impl Kernel for RoiAlignGradient {
                                 if by_maximum {
                                     let (values, maxima) =
                                         (&x[pixel * channels..], &maxima[index * channels..]);
-                                    claim(
-                                        totals,
-                                        weight,
-                                        values,
-                                        maxima,
-                                        &mut scratch.0[..channels],
-                                    );
+                                    claim(totals, weight, values, maxima, &mut scratch[..channels]);
                                 } else {
                                     add_scaled(totals, weight * per_sample, gradient);
                                 }
