@@ -45,6 +45,11 @@ impl Link for JobLink {
         self.0.topology().local_replicas()
     }
 
+    /// On one host the exchange is itself work for the cores, and nothing would be gained.
+    fn is_worth_overlapping(&self) -> bool {
+        self.0.spans_hosts()
+    }
+
     fn reduce_scatter(
         &mut self,
         set: ReplicaSet,

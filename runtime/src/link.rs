@@ -59,6 +59,13 @@ pub trait Link: Send {
     /// The replicas that this instance runs.
     fn local_replicas(&self) -> Range<usize>;
 
+    /// Whether an exchange mostly waits, as it does between hosts. A training session then exchanges
+    /// each finished part of the gradients while its backward pass goes on. Every instance must give
+    /// the same answer. Default no.
+    fn is_worth_overlapping(&self) -> bool {
+        false
+    }
+
     /// Sums each slice into its owner's row. `rows` holds one row for each local member of `set`.
     fn reduce_scatter(
         &mut self,

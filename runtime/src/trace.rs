@@ -37,13 +37,13 @@ pub struct Span {
 }
 
 pub(crate) fn spans(
-    recorder: Recorder,
+    recorder: &Recorder,
     graph: &Graph,
     ipu_of: impl Fn(usize) -> usize,
 ) -> Vec<Span> {
     let (now, wall_clock) = (Instant::now(), SystemTime::now());
     let spans = recorder
-        .into_events()
+        .take_events()
         .into_iter()
         .map(|(work, start, end)| {
             let (name, tensor, phase, ipu) = match work {

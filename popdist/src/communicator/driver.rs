@@ -26,6 +26,9 @@ const SPINS: u32 = 128;
 /// How long a waiting thread offers its core to others before it sleeps. Waking takes tens of
 /// microseconds, on a virtual machine more, and a peer's usual lag is well within this.
 const YIELD_FOR: Duration = Duration::from_micros(500);
+/// A call of this size sleeps at once when it waits for another host. That wait is long beside the
+/// time to wake, and a thread that computes meanwhile would keep the core if it were offered.
+const LARGE_BYTES: usize = 256 << 10;
 /// How long a call may stand still before a member that vanished is blamed for it.
 const LOST_GRACE: Duration = Duration::from_millis(500);
 
@@ -65,6 +68,7 @@ impl Driver<'_> {
         {
             self.connect(&plan.new_peers)?;
         }
+        let is_large = output.len() >= LARGE_BYTES;
         let memory = &mut Memory {
             input,
             output,
@@ -75,7 +79,9 @@ impl Driver<'_> {
         loop {
             let mut progress = executor.advance(memory, self.channels);
             if let Ok(blocked @ Progress::Blocked { to, from }) = progress {
-                if self.stay_awake(&mut stall, from.or(to)) {
+                let peer = from.or(to);
+                let takes_long = is_large && peer.is_some_and(|peer| self.is_on_another_host(peer));
+                if !takes_long && self.stay_awake(&mut stall, peer) {
                     continue;
                 }
                 self.set_sleeping([to, from], true);
@@ -85,7 +91,7 @@ impl Driver<'_> {
                 }
                 self.set_sleeping([to, from], false);
                 if progress == Ok(blocked) {
-                    self.review(&mut stall, from.or(to).unwrap_or(self.lane.position))?;
+                    self.review(&mut stall, peer.unwrap_or(self.lane.position))?;
                     continue;
                 }
             }
@@ -121,6 +127,11 @@ impl Driver<'_> {
             }
         }
         Ok(())
+    }
+
+    fn is_on_another_host(&self, peer: usize) -> bool {
+        let host = |member: usize| self.session.peers.get(member).map(|it| it.host);
+        host(self.lane.members[peer]) != host(self.session.index())
     }
 
     /// Passes a little time without sleeping, or returns false if it is time to sleep.

@@ -119,6 +119,16 @@ impl Communicator {
         }
     }
 
+    /// Whether the members run on more than one host. All of them get the same answer.
+    pub fn spans_hosts(&self) -> bool {
+        let peers = &self.session().peers;
+        let host = |&member: &usize| peers.get(member).map(|peer| peer.host);
+        let members = &self.lane.members;
+        members
+            .iter()
+            .any(|member| host(member) != host(&members[0]))
+    }
+
     /// A communicator over some of the members, which are numbered in the order given.
     ///
     /// Only they call this, and it sends nothing. Groups with different lists have channels of

@@ -1,14 +1,19 @@
 //! What inference and training share: the variables, the compiled step and the other instances.
 
 use super::compiled_step::CompiledStep;
+use super::overlap::waves;
 use super::peers::Peers;
+use super::pipeline::Pipeline;
+use super::update::Batch;
 use super::variables::Variables;
 use crate::compile::{Lowering, Objective, Plan};
 use crate::error::{Error, Result, ensure};
 use crate::graph::Graph;
 use crate::link::Link;
 use crate::options::{DataFlow, SessionOptions};
-use crate::program::{Context, Memory, Position};
+use crate::program::{Context, Memory, Position, Recorder};
+use std::ops::Range;
+use std::sync::Arc;
 
 pub(super) struct Engine {
     pub(super) graph: Graph,
@@ -20,6 +25,8 @@ pub(super) struct Engine {
     pub(super) compiled: CompiledStep,
     /// The real rows of each micro-batch of a run: `[batches, accumulation, replicas]`.
     pub(super) rows: Vec<usize>,
+    /// Whether the variables are exchanged in several waves.
+    pub(super) has_waves: bool,
     /// The batches taken so far.
     pub(super) step: u64,
     /// The step at which the seed was last set.
@@ -45,7 +52,8 @@ impl Engine {
         let mut lowering = Lowering::new(graph, &flow, objective)?;
         let plan = Plan::new(graph, &lowering, &options)?;
         let mut memory = Memory::default();
-        let variables = Variables::new(graph, &mut lowering, &mut memory, &peers)?;
+        let waves = waves(&lowering, &peers);
+        let variables = Variables::new(graph, &mut lowering, &waves, &mut memory, &peers)?;
         let compiled = CompiledStep::new(
             graph,
             &flow,
@@ -71,6 +79,7 @@ impl Engine {
                 flow.batches_per_step * flow.accumulation * peers.total
             ],
             graph: graph.clone(),
+            has_waves: waves.iter().any(|&wave| wave > 0),
             step: 0,
             seeded_at: 0,
             weights_changed: true,
@@ -121,36 +130,41 @@ impl Engine {
         Ok(())
     }
 
-    /// Computes every local micro-batch of one batch.
-    pub(super) fn compute(&mut self, batch: usize, loss_scale: f32) -> Result<()> {
-        let (accumulation, replicas) = (self.flow.accumulation, self.peers.total);
-        let (first_replica, count) = (
-            self.peers.local.start,
-            accumulation * self.peers.local.len(),
+    /// The two halves of the work on batch `index` of a run.
+    pub(super) fn begin_batch(
+        &mut self,
+        index: usize,
+        loss_scale: f32,
+    ) -> (Computation<'_>, Batch<'_>) {
+        let (step, micro_batches) = (
+            self.steps_since_seed(),
+            self.flow.accumulation * self.peers.total,
         );
-        let (options, rows, step) = (&self.options, &self.rows, self.steps_since_seed());
-        let outcome = self
-            .compiled
-            .pipeline
-            .run(&mut self.memory, count, |micro_batch, pool| {
-                let position = position(batch, micro_batch, accumulation);
-                let replica = first_replica + position.local_replica;
-                Context {
-                    isa: options.isa,
-                    pool,
-                    recorder: Some(&self.peers.recorder),
-                    position,
-                    rows: rows[(batch * accumulation + position.accumulation) * replicas + replica],
-                    loss_scale,
-                    coordinates: [
-                        options.seed,
-                        step,
-                        position.accumulation as u64,
-                        replica as u64,
-                    ],
-                }
-            });
-        outcome.map_err(|fault| self.graph.blame(fault))
+        let rows = &self.rows[index * micro_batches..][..micro_batches];
+        let computation = Computation {
+            graph: &self.graph,
+            options: &self.options,
+            pipeline: &self.compiled.pipeline,
+            recorder: Arc::clone(&self.peers.recorder),
+            local: self.peers.local.clone(),
+            accumulation: self.flow.accumulation,
+            batch: index,
+            step,
+            rows,
+            loss_scale,
+        };
+        let batch = Batch {
+            variables: &self.variables,
+            memory: &mut self.memory,
+            peers: &mut self.peers,
+            pool: &self.compiled.pipeline.pool,
+            options: &self.options,
+            step,
+            rows,
+            batch_size: self.compiled.batch_size,
+            is_half_updated: &mut self.is_half_updated,
+        };
+        (computation, batch)
     }
 
     pub(super) fn hand_back_updated(&mut self, batch: usize) -> Result<()> {
@@ -166,6 +180,55 @@ impl Engine {
                 .map_err(|(_, error)| error)?;
         }
         Ok(())
+    }
+}
+
+/// Every local micro-batch of one batch.
+pub(super) struct Computation<'a> {
+    graph: &'a Graph,
+    options: &'a SessionOptions,
+    pipeline: &'a Pipeline,
+    recorder: Arc<Recorder>,
+    local: Range<usize>,
+    accumulation: usize,
+    batch: usize,
+    step: u64,
+    /// The real rows of each micro-batch: `[accumulation, replicas]`.
+    rows: &'a [usize],
+    loss_scale: f32,
+}
+
+impl Computation<'_> {
+    /// `on_progress` hears how many instructions have run for every micro-batch.
+    pub(super) fn run(
+        &self,
+        memory: &mut Memory,
+        on_progress: Option<&(dyn Fn(usize) + Sync)>,
+    ) -> Result<()> {
+        let (count, replicas) = (
+            self.accumulation * self.local.len(),
+            self.rows.len() / self.accumulation,
+        );
+        let outcome = self.pipeline.run(memory, count, |micro_batch, pool| {
+            let position = position(self.batch, micro_batch, self.accumulation);
+            let replica = self.local.start + position.local_replica;
+            Context {
+                isa: self.options.isa,
+                pool,
+                recorder: Some(&self.recorder),
+                on_progress: on_progress.filter(|_| micro_batch + 1 == count),
+                position,
+                rows: self.rows[position.accumulation * replicas + replica],
+                loss_scale: self.loss_scale,
+                coordinates: [
+                    self.options.seed,
+                    self.step,
+                    position.accumulation as u64,
+                    replica as u64,
+                ],
+            }
+        });
+        outcome.map_err(|fault| self.graph.blame(fault))
     }
 }
 

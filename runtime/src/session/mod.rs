@@ -4,6 +4,7 @@ mod agreement;
 mod compiled_step;
 mod engine;
 mod exchange;
+mod overlap;
 mod owned_slice;
 mod peers;
 mod pipeline;
@@ -64,7 +65,10 @@ impl InferenceSession {
     /// Computes every micro-batch of the inputs. No other instance takes part.
     pub fn run(&mut self) -> Result<()> {
         self.engine.begin_run()?;
-        (0..self.engine.flow.batches_per_step).try_for_each(|batch| self.engine.compute(batch, 1.0))
+        (0..self.engine.flow.batches_per_step).try_for_each(|index| {
+            let (computation, batch) = self.engine.begin_batch(index, 1.0);
+            computation.run(batch.memory, None)
+        })
     }
 }
 
@@ -79,7 +83,8 @@ impl<Mode> Session<Mode> {
         &self.engine.compiled.plan
     }
 
-    /// The time spent so far in exchanges with other instances, waiting for them included.
+    /// The time spent so far in exchanges with other instances, waiting for them included. What was
+    /// overlapped with the backward pass does not count.
     pub fn communication_time(&self) -> Duration {
         self.engine.peers.communication
     }
@@ -87,7 +92,7 @@ impl<Mode> Session<Mode> {
     /// Records the runs that follow, op by op, until [`finish_trace`](Self::finish_trace). The
     /// record grows with each run.
     pub fn start_trace(&mut self) {
-        self.engine.peers.recorder = Recorder::started();
+        self.engine.peers.recorder = Recorder::started().into();
     }
 
     /// Stops recording, and returns the spans in the order that they ended.
@@ -98,9 +103,8 @@ impl<Mode> Session<Mode> {
             compiled,
             ..
         } = &mut self.engine;
-        spans(std::mem::take(&mut peers.recorder), graph, |node| {
-            compiled.plan.ipu_of(node)
-        })
+        let recorder = std::mem::take(&mut peers.recorder);
+        spans(&recorder, graph, |node| compiled.plan.ipu_of(node))
     }
 
     /// Starts the draws of dropout and stochastic rounding afresh from `seed`, as PopART does.

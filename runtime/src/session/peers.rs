@@ -4,6 +4,7 @@ use crate::error::{Error, LinkError, Result, ensure};
 use crate::link::{Link, Local, ReplicaSet};
 use crate::program::{Recorder, Work};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// This limit keeps the tables that have an entry for each replica small.
@@ -17,7 +18,7 @@ pub(super) struct Peers {
     pub(super) local: Range<usize>,
     /// The time spent in the link so far.
     pub(super) communication: Duration,
-    pub(super) recorder: Recorder,
+    pub(super) recorder: Arc<Recorder>,
 }
 
 impl Peers {
@@ -36,8 +37,12 @@ impl Peers {
             total,
             local,
             communication: Duration::ZERO,
-            recorder: Recorder::default(),
+            recorder: Arc::default(),
         })
+    }
+
+    pub(super) fn is_worth_overlapping(&self) -> bool {
+        self.link.is_worth_overlapping() && self.local.len() < self.total
     }
 
     /// Whether every member of `set` runs here.

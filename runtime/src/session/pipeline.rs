@@ -21,7 +21,7 @@ struct Progress {
 }
 
 pub(super) struct Pipeline {
-    body: Vec<Instruction>,
+    pub(super) body: Vec<Instruction>,
     segments: Vec<Segment>,
     slots: usize,
     /// With one stage, these threads run its kernels; with several, each runs one stage. Between

@@ -2,7 +2,8 @@
 
 use super::Session;
 use super::engine::Engine;
-use super::update::{Batch, Updater, rule_of};
+use super::overlap::Overlap;
+use super::update::{Updater, rule_of};
 use crate::compile::{Change, Objective};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, TensorId};
@@ -13,6 +14,7 @@ use crate::options::{DataFlow, SessionOptions};
 /// The mode of a [`TrainingSession`].
 pub struct Training {
     pub(super) updater: Updater,
+    overlap: Option<Overlap>,
     loss: f32,
 }
 
@@ -39,9 +41,17 @@ impl TrainingSession {
         };
         let engine = Engine::new(graph, flow, options, Some(objective), Box::new(link))?;
         let updater = Updater::new(optimizer, &engine.variables, engine.peers.total);
+        let overlap = engine
+            .has_waves
+            .then(|| Overlap::new(&engine))
+            .transpose()?;
         Ok(Self {
             engine,
-            mode: Training { updater, loss: 0.0 },
+            mode: Training {
+                updater,
+                overlap,
+                loss: 0.0,
+            },
         })
     }
 
@@ -50,24 +60,25 @@ impl TrainingSession {
     /// After an error, the weights are those of the last batch that [`steps`](Self::steps) counts,
     /// unless the session [`is_half_updated`](Self::is_half_updated).
     pub fn run(&mut self) -> Result<()> {
-        let (engine, Training { updater, loss }) = (&mut self.engine, &mut self.mode);
+        let (
+            engine,
+            Training {
+                updater,
+                overlap,
+                loss,
+            },
+        ) = (&mut self.engine, &mut self.mode);
         engine.begin_run()?;
-        let micro_batches = engine.flow.accumulation * engine.peers.total;
-        for batch in 0..engine.flow.batches_per_step {
-            engine.compute(batch, updater.loss_scale)?;
-            let step = engine.steps_since_seed();
-            *loss = updater.update(&mut Batch {
-                variables: &engine.variables,
-                memory: &mut engine.memory,
-                peers: &mut engine.peers,
-                pool: &engine.compiled.pipeline.pool,
-                options: &engine.options,
-                step,
-                rows: &engine.rows[batch * micro_batches..][..micro_batches],
-                batch_size: engine.compiled.batch_size,
-                is_half_updated: &mut engine.is_half_updated,
-            })?;
-            engine.hand_back_updated(batch)?;
+        for index in 0..engine.flow.batches_per_step {
+            let (computation, mut batch) = engine.begin_batch(index, updater.loss_scale);
+            *loss = match overlap {
+                Some(overlap) => overlap.run(&computation, updater, &mut batch)?,
+                None => {
+                    computation.run(batch.memory, None)?;
+                    updater.update(&mut batch, None)?
+                }
+            };
+            engine.hand_back_updated(index)?;
             engine.step += 1;
         }
         Ok(())

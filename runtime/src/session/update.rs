@@ -6,7 +6,7 @@
 use super::exchange::{gather_weights, sum_gradients};
 use super::owned_slice::OwnedSlice;
 use super::peers::{Peers, ReplicaTable};
-use super::variables::{Variable, Variables};
+use super::variables::{Bucket, Variable, Variables};
 use crate::compile::Change;
 use crate::cpu::threads::Pool;
 use crate::error::Result;
@@ -18,6 +18,7 @@ use crate::options::{GradientReduction, SessionOptions};
 use crate::program::{Memory, Work};
 use crate::random::Stream;
 use crate::tensor::DType;
+use std::ops::Range;
 use std::time::Instant;
 
 /// Sets the random stream of stochastic rounding apart from all others.
@@ -51,6 +52,14 @@ impl Batch<'_> {
     }
 }
 
+/// What an update needs to begin while the gradients are still being computed.
+pub(super) struct Early<'a> {
+    /// Returns once the computation is done with the bucket of this index.
+    pub(super) wait_for: &'a (dyn Fn(usize) -> Result<()> + Sync),
+    /// Stands in for the batch's pool, which is busy.
+    pub(super) pool: &'a Pool,
+}
+
 pub(super) struct Updater {
     pub(super) optimizer: Optimizer,
     pub(super) learning_rate: f32,
@@ -77,22 +86,49 @@ impl Updater {
     }
 
     /// Updates the weights from the gradients of every replica, and returns the batch's mean loss.
-    pub(super) fn update(&mut self, batch: &mut Batch) -> Result<f32> {
-        sum_gradients(batch.variables, batch.memory, batch.peers)?;
-        let start = Instant::now();
-        publish_loss(batch);
-        let overflowed = self.scale_gradients(batch)?;
-        // Until here only gradients have changed, and the next run writes those anew.
-        *batch.is_half_updated = true;
-        if !overflowed {
-            self.updates += 1;
-            self.move_weights(batch)?;
+    pub(super) fn update(&mut self, batch: &mut Batch, early: Option<&Early>) -> Result<f32> {
+        let buckets = &batch.variables.buckets;
+        let count = buckets
+            .iter()
+            .rposition(Bucket::changes)
+            .map_or(0, |last| last + 1);
+        // Without norms over all gradients, each bucket's weights can move and leave at once.
+        let one_by_one = early.filter(|_| !self.needs_norms(batch.variables));
+        let (mut overflowed, together) = (false, one_by_one.map_or(count, |_| 1));
+        for first in (0..count).step_by(together) {
+            let indices = first..first + together;
+            for index in indices.clone() {
+                early.map_or(Ok(()), |early| (early.wait_for)(index))?;
+                sum_gradients(&buckets[index], batch.memory, batch.peers)?;
+            }
+            let start = Instant::now();
+            if first == 0 {
+                publish_loss(batch);
+                overflowed = self.scale_gradients(batch)?;
+                // Until here only gradients have changed, and the next run writes those anew.
+                *batch.is_half_updated = true;
+                self.updates += u64::from(!overflowed);
+                self.adapt_loss_scale(overflowed);
+            }
+            if !overflowed {
+                let stand_in = one_by_one.filter(|_| indices.end < count);
+                let pool = stand_in.map_or(batch.pool, |early| early.pool);
+                self.move_weights(batch, pool, indices.clone())?;
+            }
+            batch.peers.recorder.record(Work::Update, start);
+            for bucket in &buckets[indices] {
+                gather_weights(bucket, batch.memory, batch.peers)?;
+            }
         }
-        self.adapt_loss_scale(overflowed);
-        batch.peers.recorder.record(Work::Update, start);
-        gather_weights(batch.variables, batch.memory, batch.peers)?;
         *batch.is_half_updated = false;
-        Ok(batch.memory.area(batch.variables.buckets[0].weights)[0])
+        Ok(batch.memory.area(buckets[0].weights)[0])
+    }
+
+    fn needs_norms(&self, variables: &Variables) -> bool {
+        let mut rules = variables.list.iter().filter_map(rule_of);
+        self.optimizer.loss_scaling != LossScaling::Off
+            || self.optimizer.clip_norm.is_some()
+            || rules.any(|rule| rule.norm_cap().is_some())
     }
 
     /// Sets the scale of each owned slice, and returns whether a scaled loss overflowed anywhere.
@@ -141,9 +177,14 @@ impl Updater {
         Ok(is_scaled && !squares.is_finite())
     }
 
-    fn move_weights(&mut self, batch: &mut Batch) -> Result<()> {
-        let (variables, isa, pool, number) =
-            (batch.variables, batch.options.isa, batch.pool, self.updates);
+    /// `buckets` are all that change if any variable's rule needs norms.
+    fn move_weights(
+        &mut self,
+        batch: &mut Batch,
+        pool: &Pool,
+        buckets: Range<usize>,
+    ) -> Result<()> {
+        let (variables, isa, number) = (batch.variables, batch.options.isa, self.updates);
         let update = |rule: UpdateRule, scale| Update {
             isa,
             pool,
@@ -174,6 +215,9 @@ impl Updater {
 
         for owned in &mut self.owned_slices {
             let variable = &variables.list[owned.variable];
+            if !buckets.contains(&variable.bucket) {
+                continue;
+            }
             let Some(rule) = rule_of(variable) else {
                 // A batch with no real rows has no mean to move towards.
                 if let Some(Change::Averaged(momentum)) = variable.change

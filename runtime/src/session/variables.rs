@@ -22,7 +22,7 @@ pub(super) struct LocalGroup {
     pub(super) first_row: usize,
 }
 
-/// The variables of one grouping. Weights have a row for each local group, and gradients a row
+/// The variables of one grouping and wave. Weights have a row for each local group, and gradients a row
 /// for each local replica; a variable has the same place in both.
 pub(super) struct Bucket {
     pub(super) grouping: Grouping,
@@ -51,23 +51,25 @@ pub(super) struct Variable {
 }
 
 pub(super) struct Variables {
-    /// The first bucket holds the variables that all replicas have in common. In training, its
-    /// first element is the loss.
+    /// In the order of their waves. The first holds variables that all replicas have in common. In
+    /// training, its first element is the loss.
     pub(super) buckets: Vec<Bucket>,
     pub(super) list: Vec<Variable>,
 }
 
 impl Variables {
-    /// Gives the variables, their gradients and the loss their places.
+    /// Gives the variables, their gradients and the loss their places. Each variable has one of
+    /// `waves`, and is exchanged apart from those that have another.
     pub(super) fn new(
         graph: &Graph,
         lowering: &mut Lowering,
+        waves: &[usize],
         memory: &mut Memory,
         peers: &Peers,
     ) -> Result<Self> {
-        let mut groupings = vec![Grouping::new(CommGroup::All, peers.total)?];
-        let mut list = Vec::new();
-        for lowered in &lowering.variables {
+        let mut keys = vec![(0, Grouping::new(CommGroup::All, peers.total)?)];
+        let (mut list, mut own_keys) = (Vec::new(), Vec::new());
+        for (lowered, &wave) in lowering.variables.iter().zip(waves) {
             let info = &graph.tensors[lowered.id.index];
             let Role::Variable(_, settings) = &info.role else {
                 unreachable!("only variables have homes")
@@ -83,12 +85,9 @@ impl Variables {
                 peers.total,
                 grouping.count()
             );
-            let bucket = groupings
-                .iter()
-                .position(|known| *known == grouping)
-                .unwrap_or(groupings.len());
-            if bucket == groupings.len() {
-                groupings.push(grouping);
+            own_keys.push((wave, grouping));
+            if !keys.contains(&(wave, grouping)) {
+                keys.push((wave, grouping));
             }
             list.push(Variable {
                 id: lowered.id,
@@ -98,17 +97,23 @@ impl Variables {
                 order: lowered.order.clone(),
                 retrieval: settings.retrieval,
                 change: lowered.change.map(|(change, _)| change),
-                bucket,
+                bucket: 0,
                 range: 0..0,
             });
         }
 
         let mut buckets = Vec::new();
-        for (index, grouping) in groupings.into_iter().enumerate() {
-            let members = list
+        keys.sort_by_key(|&(wave, _)| wave);
+        for (index, key @ (_, grouping)) in keys.into_iter().enumerate() {
+            let mut members = Vec::new();
+            for (variable, _) in list
                 .iter_mut()
-                .filter(|variable| variable.bucket == index)
-                .collect();
+                .zip(&own_keys)
+                .filter(|(_, own)| **own == key)
+            {
+                variable.bucket = index;
+                members.push(variable);
+            }
             buckets.push(Bucket::new(
                 grouping,
                 members,
@@ -216,6 +221,10 @@ impl Variables {
 }
 
 impl Bucket {
+    pub(super) fn changes(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
     fn new(
         grouping: Grouping,
         mut variables: Vec<&mut Variable>,

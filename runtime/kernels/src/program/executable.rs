@@ -1,7 +1,7 @@
 //! A program whose buffers have their places, ready to run without allocating.
 
 use super::arena::Arena;
-use super::{BufferId, Context, Kernel, Memory, Place, Program, Rows, Source, Step, Work};
+use super::{AreaId, BufferId, Context, Kernel, Memory, Place, Program, Rows, Source, Step, Work};
 use crate::error::{Error, Result};
 use std::collections::HashMap;
 use std::time::Instant;
@@ -13,6 +13,8 @@ pub struct Instruction {
     outputs: Vec<Place>,
     pub node: usize,
     is_backward: bool,
+    /// How many instructions of its list end with it.
+    count: usize,
 }
 
 pub struct Executable {
@@ -39,7 +41,8 @@ impl Executable {
         let finish = |steps: Vec<Step>| {
             steps
                 .into_iter()
-                .map(|step| Instruction::new(&program, step))
+                .zip(1..)
+                .map(|(step, count)| Instruction::new(&program, step, count))
                 .collect()
         };
         Ok(Self {
@@ -50,7 +53,7 @@ impl Executable {
 }
 
 impl Instruction {
-    fn new(program: &Program, step: Step) -> Self {
+    fn new(program: &Program, step: Step, count: usize) -> Self {
         let place = |id: &BufferId| match program.buffer(*id).source {
             Source::Placed(place) => place,
             _ => unreachable!("every buffer that a step uses has been placed"),
@@ -70,7 +73,15 @@ impl Instruction {
             outputs,
             node: step.node,
             is_backward: step.is_backward,
+            count,
         }
+    }
+
+    pub fn touches(&self, area: AreaId) -> bool {
+        self.inputs
+            .iter()
+            .chain(&self.outputs)
+            .any(|place| place.area == area)
     }
 
     /// Runs `instructions` for one micro-batch, and returns a failure with its node.
@@ -106,6 +117,9 @@ impl Instruction {
                     },
                     start,
                 );
+            }
+            if let Some(report) = context.on_progress {
+                report(instruction.count);
             }
         }
         Ok(())

@@ -95,6 +95,8 @@ pub struct Context<'a> {
     pub isa: Isa,
     pub pool: &'a Pool,
     pub recorder: Option<&'a Recorder>,
+    /// Is told how many instructions of the micro-batch have run, after each.
+    pub on_progress: Option<&'a (dyn Fn(usize) + Sync)>,
     pub position: Position,
     /// The real rows of this micro-batch; the rest is padding.
     pub rows: usize,
@@ -111,6 +113,7 @@ impl<'a> Context<'a> {
             isa,
             pool,
             recorder: None,
+            on_progress: None,
             position: Position::default(),
             rows,
             loss_scale: 1.0,

@@ -4,6 +4,7 @@ use super::Position;
 use crate::error::{Error, Result};
 use crate::tensor::Word;
 use memmap2::MmapMut;
+use std::sync::Arc;
 
 /// Buffers start on a cache line.
 pub const ALIGNMENT: usize = 64;
@@ -13,6 +14,7 @@ const HUGE_PAGE: usize = 2 << 20;
 pub struct AreaId(usize);
 
 /// Which row of an area a micro-batch uses.
+#[derive(Clone)]
 pub enum Rows {
     Single,
     /// There is a row for each micro-batch in flight.
@@ -66,16 +68,17 @@ impl Rows {
 }
 
 /// Rows of equal length, zeroed at first.
+#[derive(Clone)]
 struct Area {
     /// Keeps `base` mapped.
-    _map: MmapMut,
+    _map: Arc<MmapMut>,
     base: *mut u8,
     len: usize,
     row_bytes: usize,
     rows: Rows,
 }
 
-// SAFETY: the area owns its mapping, and `Memory` says who may touch it when.
+// SAFETY: the area keeps its mapping alive, and `Memory` says who may touch it when.
 unsafe impl Send for Area {}
 // SAFETY: as above.
 unsafe impl Sync for Area {}
@@ -122,13 +125,24 @@ impl Memory {
             let _ = map.advise(memmap2::Advice::HugePage);
         }
         self.areas.push(Area {
-            _map: map,
+            _map: Arc::new(map),
             base,
             len,
             row_bytes,
             rows,
         });
         Ok(AreaId(self.areas.len() - 1))
+    }
+
+    /// A second way into the same areas, for another thread.
+    ///
+    /// # Safety
+    ///
+    /// While one of the two writes an area or lends it out mutably, the other keeps away from it.
+    pub unsafe fn alias(&self) -> Self {
+        Self {
+            areas: self.areas.clone(),
+        }
     }
 
     /// All rows of an area.

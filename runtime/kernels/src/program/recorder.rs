@@ -38,8 +38,11 @@ impl Recorder {
     }
 
     /// Each piece of work with its start and end, in the order that they ended.
-    pub fn into_events(self) -> Vec<(Work, Instant, Instant)> {
-        let events = self.0.map(|events| std::mem::take(&mut *lock(&events)));
+    pub fn take_events(&self) -> Vec<(Work, Instant, Instant)> {
+        let events = self
+            .0
+            .as_ref()
+            .map(|events| std::mem::take(&mut *lock(events)));
         events.unwrap_or_default()
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use poprun_runtime::{Span, TrainingSession};
+use poprun_runtime::{Phase, Span, TrainingSession};
 use serde_json::{Value, json};
 
 use super::timing::host_name;
@@ -20,6 +20,8 @@ const STEPS: u64 = 5;
 const WARM_UP_STEPS: u64 = 3;
 /// Steps have a track of their own, and IPU k has track k + 1.
 const STEP_TRACK: usize = 0;
+/// Between hosts, the exchange and the update run beside the ops, and one track cannot show both.
+const EXCHANGE_TRACK: usize = 9_999;
 
 pub struct Trace {
     path: PathBuf,
@@ -81,7 +83,7 @@ impl Trace {
             return Ok(());
         }
         for span in session.finish_trace() {
-            self.events.push(self.op(index, span));
+            self.events.push(self.op(instance, span));
         }
         self.name_tracks(instance);
         if let Some(all) = instance.communicator.gather_values(&self.events, 0)? {
@@ -129,8 +131,19 @@ impl Trace {
         json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start, "dur": microseconds(duration)})
     }
 
-    fn op(&self, instance: usize, span: Span) -> Value {
-        let mut event = self.slice(span.name, instance, span.ipu + 1, span.start, span.duration);
+    fn op(&self, instance: &Instance, span: Span) -> Value {
+        let communicator = &instance.communicator;
+        let track = match span.phase {
+            Phase::Communication | Phase::Update if communicator.spans_hosts() => EXCHANGE_TRACK,
+            _ => span.ipu + 1,
+        };
+        let mut event = self.slice(
+            span.name,
+            communicator.index(),
+            track,
+            span.start,
+            span.duration,
+        );
         event["cat"] = format!("{:?}", span.phase).to_lowercase().into();
         event["args"] = json!({"tensor": span.tensor});
         event
@@ -145,6 +158,10 @@ impl Trace {
         let ipus = 0..instance.communicator.topology().num_ipus_per_replica();
         self.events
             .extend(ipus.map(|ipu| label("thread_name", ipu + 1, format!("IPU {ipu}"))));
+        if instance.communicator.spans_hosts() {
+            self.events
+                .push(label("thread_name", EXCHANGE_TRACK, "exchange".into()));
+        }
         self.events
             .push(label("thread_name", STEP_TRACK, "steps".into()));
         self.events.push(label(
