@@ -3,7 +3,7 @@
 # Needs micromamba, gcc and Debian's dataset-fashion-mnist; the shaped links need root.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python=$(benches/setup.sh)/env/bin/python
+python=$(benches/setup.sh jax openvino optax)/env/bin/python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
@@ -13,8 +13,17 @@ bench() {
     "$python" "benches/$1.py" "${@:2}" || failed+=("$1")
 }
 
-for name in training inference runtime all_reduce all_reduce_network launch recovery \
-    projection images; do
+for name in training inference; do
+    # AMX adds in another order, so it cannot give the same bits. The targets leave it out.
+    if grep -qw amx_bf16 /proc/cpuinfo; then
+        ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16 bench "$name"
+        printf '## %s, with the peers on AMX\n\n' "$name"
+        "$python" "benches/$name.py" || true
+    else
+        bench "$name"
+    fi
+done
+for name in overlap runtime all_reduce all_reduce_network launch recovery projection images; do
     bench "$name"
 done
 bench fine_tune "$scratch"

@@ -4,58 +4,19 @@
 sudo python3 benches/all_reduce_network.py     (needs iproute2)
 """
 
-import json
-import os
-import secrets
-import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import harness
+import namespaces
 
 HOSTS, BYTES, BITS_PER_SECOND = 4, 64 << 20, 10**9
 
 
-def run(line: str) -> None:
-    subprocess.run(line.split(), check=True)
-
-
-def make_hosts(cleanup: ExitStack) -> list[str]:
-    """The switch has a namespace too, so this machine's own network is not touched."""
-    switch, *hosts = [f"poprun-bench-{os.getpid()}-{number}" for number in range(HOSTS + 1)]
-    for name in switch, *hosts:
-        run(f"ip netns add {name}")
-        cleanup.callback(run, f"ip netns delete {name}")
-    run(f"ip -n {switch} link add switch up type bridge")
-    for index, host in enumerate(hosts):
-        run(f"ip -n {host} link add wire type veth peer name port{index} netns {switch}")
-        run(f"ip -n {switch} link set port{index} master switch up")
-        run(f"ip -n {host} address add 10.0.0.{index + 1}/24 dev wire")
-        run(f"ip -n {host} link set wire up")
-        run(f"ip -n {host} link set lo up")
-        shape = f"tbf rate {BITS_PER_SECOND}bit burst 256kb latency 20ms"
-        run(f"tc -n {host} qdisc add dev wire root {shape}")
-    return hosts
-
-
-def time_all_reduce(binary: Path, hosts: list[str], cleanup: ExitStack, encrypt: str) -> float:
-    job = {
-        "POPDIST_NUM_INSTANCES": str(HOSTS),
-        "POPDIST_RENDEZVOUS": "10.0.0.1:29411",
-        "POPDIST_ENCRYPT": encrypt,
-        "POPDIST_SECRET": secrets.token_hex(32),
-    }
-    bench = [str(binary), "bench", "all-reduce", "--json", "--bytes", str(BYTES)]
-    instances = []
-    for index, host in enumerate(hosts):
-        variables = os.environ | job | {"POPDIST_INSTANCE_INDEX": str(index)}
-        command = ["ip", "netns", "exec", host, *bench]
-        instances.append(subprocess.Popen(command, env=variables, stdout=subprocess.PIPE))
-        cleanup.callback(instances[-1].kill)
-    outputs = [instance.communicate()[0] for instance in instances]
-    return float(json.loads(outputs[0])["seconds"])
+def time_all_reduce(hosts: list[str], encrypt: str) -> float:
+    bench: harness.Command = [harness.binary(), "bench", "all-reduce", "--json", "--bytes", BYTES]
+    return float(namespaces.result(hosts, [bench] * HOSTS, {"POPDIST_ENCRYPT": encrypt})["seconds"])
 
 
 def time_on_loopback(size: int, encrypt: str) -> float:
@@ -65,11 +26,12 @@ def time_on_loopback(size: int, encrypt: str) -> float:
 
 
 def main() -> None:
-    binary, times = harness.binary(), {}
+    times = {}
     with ExitStack() as cleanup:
-        shaped = partial(time_all_reduce, binary, make_hosts(cleanup), cleanup)
+        hosts = namespaces.make_hosts(cleanup, HOSTS)
+        namespaces.shape(hosts, BITS_PER_SECOND, burst_kib=256)
         cases = {
-            "4 hosts at 1 Gbit/s, 64 MiB": shaped,
+            "4 hosts at 1 Gbit/s, 64 MiB": partial(time_all_reduce, hosts),
             "2 instances on loopback, 64 MiB": partial(time_on_loopback, BYTES),
             "2 instances on loopback, 8 B": partial(time_on_loopback, 8),
         }

@@ -89,6 +89,10 @@ def hardware() -> str:
     return f"{cores} cores of {fields.get('model name', 'an unnamed CPU')} ({vectors})"
 
 
+def has_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in itertools.chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(row)} |", flush=True)
