@@ -237,13 +237,13 @@ pub fn erf(x: f32) -> f32 {
 /// The probability that a standard normal value lies below `x`, within 2e-7.
 #[inline(always)]
 pub fn normal_cdf(x: f32) -> f32 {
-    normal_cdfs([x])[0]
+    cdf_from_tail(x, two_to(log_tail(x)))
 }
 
+/// The binary logarithm of the normal distribution's tail beyond `x`: a minimax fit from 0 to 6.
 #[inline(always)]
-fn normal_cdfs<const N: usize>(x: [f32; N]) -> [f32; N] {
-    // A minimax fit of the tail's binary logarithm from 0 to 6.
-    const LOG_TAIL: [f32; 8] = [
+fn log_tail(x: f32) -> f32 {
+    const FIT: [f32; 8] = [
         6.492_285_6e-6,
         -3.589_136_8e-5,
         -4.829_486e-4,
@@ -253,14 +253,19 @@ fn normal_cdfs<const N: usize>(x: [f32; N]) -> [f32; N] {
         -1.151_113,
         -1.0,
     ];
-    let exponent = polynomials(each!(|at| x[at].abs()), LOG_TAIL);
-    let shifted = each!(|at| exponent[at] + ROUNDER);
-    let power = polynomials(each!(|at| exponent[at] - (shifted[at] - ROUNDER)), POWER);
-    each!(|at| {
-        let tail = power[at] * power_of_rounded(shifted[at]);
-        let tail = if x[at].abs() > 6.0 { 0.0 } else { tail };
-        if x[at] > 0.0 { 1.0 - tail } else { tail }
-    })
+    polynomial(x.abs(), FIT)
+}
+
+#[inline(always)]
+fn two_to(exponent: f32) -> f32 {
+    let shifted = exponent + ROUNDER;
+    polynomial(exponent - (shifted - ROUNDER), POWER) * power_of_rounded(shifted)
+}
+
+#[inline(always)]
+fn cdf_from_tail(x: f32, tail: f32) -> f32 {
+    let tail = if x.abs() > 6.0 { 0.0 } else { tail };
+    if x > 0.0 { 1.0 - tail } else { tail }
 }
 
 /// Two to the power of the whole number that [`ROUNDER`] was added to.
@@ -272,13 +277,26 @@ fn power_of_rounded(shifted: f32) -> f32 {
 /// The Gaussian error linear unit.
 #[inline(always)]
 pub fn gelu(x: f32) -> f32 {
-    gelus([x])[0]
+    x * normal_cdf(x)
 }
 
+/// Replaces each value by its [`gelu`]. In one loop, the chain of dependent operations would be too
+/// long for the CPU to overlap the iterations.
 #[inline(always)]
-pub fn gelus<const N: usize>(x: [f32; N]) -> [f32; N] {
-    let below = normal_cdfs(x);
-    each!(|at| x[at] * below[at])
+pub fn gelus(values: &mut [f32]) {
+    let mut room = [0.0; 128];
+    for piece in values.chunks_mut(room.len()) {
+        let tails = &mut room[..piece.len()];
+        for (tail, &x) in tails.iter_mut().zip(&*piece) {
+            *tail = log_tail(x);
+        }
+        for tail in &mut *tails {
+            *tail = two_to(*tail);
+        }
+        for (x, &tail) in piece.iter_mut().zip(&*tails) {
+            *x *= cdf_from_tail(*x, tail);
+        }
+    }
 }
 
 /// `x × sigmoid(alpha × x)` of each, with a relative error under 1e-7 × (4 + |alpha × x|). It is zero

@@ -72,7 +72,13 @@ function! {
     Swish { alpha },
     |x| math::swishes([x], alpha)[0],
     Input |gradient, x| swish_slope(x, alpha * x, alpha) * gradient,
-    |four| math::swishes(four, alpha)
+    |values| math::map_in_fours(
+        values,
+        #[inline(always)]
+        |four| math::swishes(four, alpha),
+        #[inline(always)]
+        |x| math::swishes([x], alpha)[0],
+    )
 }
 function! {
     /// GELU's approximation by tanh. Its factor (1 + tanh u) / 2 is computed as the logistic

@@ -35,20 +35,14 @@ pub trait Function: Copy + Send + Sync + 'static {
 }
 
 /// Defines a [`Function`] by its parameters, if it has any, its value and its chain rule. A costly
-/// one may end with the same values for an array.
+/// one may end with a faster way to replace each value of a slice.
 macro_rules! function {
     (@apply { $($parameter:ident),* }) => {};
-    (@apply { $($parameter:ident),* } |$four:ident| $values:expr) => {
+    (@apply { $($parameter:ident),* } |$slice:ident| $replace:expr) => {
         #[inline(always)]
-        fn apply(self, values: &mut [f32]) {
+        fn apply(self, $slice: &mut [f32]) {
             let Self { $($parameter),* } = self;
-            math::map_in_fours(
-                values,
-                #[inline(always)]
-                |$four| $values,
-                #[inline(always)]
-                |x| $crate::kernels::elementwise::Function::value(self, x),
-            );
+            $replace
         }
     };
     ($(#[$doc:meta])* $name:ident, $($rules:tt)+) => {
@@ -70,7 +64,7 @@ macro_rules! function {
     (
         @implement $name:ident { $($parameter:ident),* },
         |$x:ident| $value:expr, $saved:ident |$gradient:ident, $kept:pat_param| $chain:expr
-        $(, |$four:ident| $values:expr)?
+        $(, |$slice:ident| $replace:expr)?
     ) => {
         impl $crate::kernels::elementwise::Function for $name {
             const SAVED: $crate::kernels::elementwise::Saved =
@@ -82,7 +76,7 @@ macro_rules! function {
                 $value
             }
 
-            function! { @apply { $($parameter),* } $(|$four| $values)? }
+            function! { @apply { $($parameter),* } $(|$slice| $replace)? }
 
             #[inline(always)]
             fn chain(self, $gradient: f32, $kept: f32) -> f32 {
@@ -107,7 +101,7 @@ function! {
     Input |gradient, x| {
         gradient * (math::normal_cdf(x) + x * math::NORMAL_PEAK * math::exp(-0.5 * x * x))
     },
-    |four| math::gelus(four)
+    |values| math::gelus(values)
 }
 function! {
     /// Keeps a value and its gradient to what `f16` can hold.
