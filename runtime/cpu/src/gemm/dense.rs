@@ -1,10 +1,10 @@
 //! Cuts a product into blocks that fit the caches, for the micro-kernel.
 
 use super::layout::Part;
-use super::left::{GROUP_ROWS, Left, gather};
+use super::left::{GROUP_ROWS, Left, gather, gathered_rows, groups};
 use super::pack::pack;
 use super::task::{Panels, TASK_SCRATCH_LEN, Task, even_pieces, pieces};
-use super::tile::{Block, Epilogue, TILE_ROWS, strip};
+use super::tile::{Block, Epilogue, Strips, TILE_ROWS, multiply};
 use crate::threads::Scratch;
 use crate::vector::Vector;
 use std::ops::Range;
@@ -120,50 +120,45 @@ impl Task<'_> {
         let (whole, target) = (self.left, self.target_at(block.columns.start));
         let worth_gathering = Left::is_worth_gathering(block.depth, block.columns.len());
         let (depth, is_prepared) = (block.depth.len(), !self.of_left.steps.is_empty());
-        let copied_rows: [u32; GROUP_ROWS] = std::array::from_fn(|row| (row * depth) as u32);
-        for group in pieces(self.rows.clone(), GROUP_ROWS) {
-            let (a_rows, mut strips_gathered) = (&a.rows[group.clone()], 0);
-            if is_prepared && depth > 0 {
-                let first = block.depth[0] as usize;
-                for (copy, &row) in gathered.chunks_exact_mut(depth).zip(a_rows) {
-                    copy.copy_from_slice(&whole[row as usize + first..][..depth]);
-                }
-                self.prepare_left(gathered, depth, a_rows, [first, depth]);
-            } else if worth_gathering {
-                strips_gathered = gather(whole, a_rows, block.depth, gathered);
-            }
-            // Eight rows go as two tiles of four, not as six and two. A tile of two has too few
-            // sums to hide the latency of a multiply-add, and takes as long as one of four.
-            let is_two_fours = group.len() == TILE_ROWS + 2 && strips_gathered == 0;
-            let height = if is_two_fours { 4 } else { TILE_ROWS };
-            for (index, rows) in pieces(group.clone(), height).enumerate() {
-                let left = if is_prepared {
-                    Left::copied(
-                        gathered,
-                        &copied_rows[index * height..][..rows.len()],
-                        depth,
-                    )
-                } else if index < strips_gathered {
-                    Left::gathered(gathered, index, depth)
-                } else {
-                    Left {
-                        elements: whole,
-                        rows: &a.rows[rows.clone()],
-                        depth: block.depth,
-                        is_contiguous: a.columns.is_contiguous(),
-                        upcoming: &a.rows[rows.end..self.rows.end],
+        let copied_rows: [u32; GROUP_ROWS] = match (is_prepared, worth_gathering) {
+            (true, _) => std::array::from_fn(|row| (row * depth) as u32),
+            (_, true) => gathered_rows(depth),
+            _ => [0; GROUP_ROWS],
+        };
+        for group in groups(self.rows.clone()) {
+            let a_rows = &a.rows[group.clone()];
+            let copy = if is_prepared {
+                if let Some(&first) = block.depth.first() {
+                    for (copy, &row) in gathered.chunks_exact_mut(depth).zip(a_rows) {
+                        copy.copy_from_slice(&whole[(row + first) as usize..][..depth]);
                     }
+                    self.prepare_left(gathered, depth, a_rows, [first as usize, depth]);
+                }
+                Left::copied(gathered, &copied_rows[..group.len()], depth)
+            } else {
+                let strips = match worth_gathering {
+                    true => gather(whole, a_rows, block.depth, gathered),
+                    false => 0,
+                };
+                Left::gathered(gathered, &copied_rows[..strips * TILE_ROWS], depth)
+            };
+            let middle = group.start + copy.rows.len();
+            let in_place = Left {
+                elements: whole,
+                rows: &a.rows[middle..self.rows.end],
+                depth: block.depth,
+                is_contiguous: a.columns.is_contiguous(),
+                is_scattered: !a.columns.is_contiguous(),
+            };
+            for (left, rows) in [(copy, group.start..middle), (in_place, middle..group.end)] {
+                let strips = Strips {
+                    left,
+                    target,
+                    rows_after: self.rows.end - rows.end,
+                    c_rows: &c.rows[rows],
                 };
                 // SAFETY: the contract of `run`; these rows and columns lie in the task's rectangle.
-                unsafe {
-                    strip::<V, WIDTH>(
-                        block,
-                        left,
-                        target,
-                        &c.rows[rows.clone()],
-                        self.rows.end - rows.end,
-                    )
-                };
+                unsafe { multiply::<V, WIDTH>(block, strips) };
             }
             if block.is_last {
                 // SAFETY: as above.

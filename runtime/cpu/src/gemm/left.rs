@@ -3,12 +3,12 @@
 use super::dense::MAX_BLOCK_DEPTH;
 use super::tile::TILE_ROWS;
 use crate::vector::{LINE_LEN, prefetch};
+use std::ops::Range;
 
 /// Rows that are gathered together, so that most of each cache line is used.
 pub(super) const GROUP_ROWS: usize = 4 * TILE_ROWS;
 
-/// The offsets within a gathered strip: its rows lie at 0, 1, 2, … and its terms at 0, 6, 12, …
-static GATHERED_ROWS: [u32; TILE_ROWS] = multiples(1);
+/// Within a gathered strip, the rows lie at 0, 1, 2, … and the terms at 0, 6, 12, …
 static GATHERED_DEPTH: [u32; MAX_BLOCK_DEPTH] = multiples(TILE_ROWS as u32);
 pub(super) static NEIGHBOURS: [u32; MAX_BLOCK_DEPTH] = multiples(1);
 
@@ -21,16 +21,17 @@ const fn multiples<const N: usize>(step: u32) -> [u32; N] {
     values
 }
 
-/// The rows of one strip of tiles.
+/// The rows of some strips of tiles.
 #[derive(Clone, Copy)]
 pub(super) struct Left<'a> {
     pub(super) elements: &'a [f32],
+    /// It may go on beyond the strips, with the rows to prefetch.
     pub(super) rows: &'a [u32],
     pub(super) depth: &'a [u32],
     /// Whether the offsets in `depth` are neighbours.
     pub(super) is_contiguous: bool,
-    /// The rows of the strips that follow.
-    pub(super) upcoming: &'a [u32],
+    /// Whether they are not, and the rows may be far from the cache.
+    pub(super) is_scattered: bool,
 }
 
 impl<'a> Left<'a> {
@@ -40,13 +41,6 @@ impl<'a> Left<'a> {
         matches!(depth, [first, second, ..] if second.abs_diff(*first) >= 64)
             && depth.len() >= 96
             && columns >= 64
-    }
-
-    /// Where row `index` of the next strip starts.
-    #[inline(always)]
-    pub(super) fn upcoming_row(&self, index: usize) -> Option<*const f32> {
-        let &row = self.upcoming.get(index).filter(|_| index < TILE_ROWS)?;
-        Some(self.elements.as_ptr().wrapping_add(row as usize))
     }
 
     #[inline(always)]
@@ -63,21 +57,38 @@ impl<'a> Left<'a> {
             rows,
             depth: &NEIGHBOURS[..depth],
             is_contiguous: true,
-            upcoming: &[],
+            is_scattered: false,
         }
     }
 
-    /// Strip `index` of what [`gather`] wrote.
-    pub(super) fn gathered(gathered: &'a [f32], index: usize, depth: usize) -> Self {
-        let elements = &gathered[index * depth * TILE_ROWS..][..depth * TILE_ROWS];
+    /// What [`gather`] wrote, at the offsets of [`gathered_rows`].
+    pub(super) fn gathered(elements: &'a [f32], rows: &'a [u32], depth: usize) -> Self {
         Self {
             elements,
-            rows: &GATHERED_ROWS,
+            rows,
             depth: &GATHERED_DEPTH[..depth],
             is_contiguous: false,
-            upcoming: &[],
+            is_scattered: false,
         }
     }
+}
+
+/// Where each row starts in what [`gather`] writes.
+pub(super) fn gathered_rows(depth: usize) -> [u32; GROUP_ROWS] {
+    std::array::from_fn(|row| (row / TILE_ROWS * TILE_ROWS * depth + row % TILE_ROWS) as u32)
+}
+
+/// `rows` in groups, of which the last is never too short for a tile of four.
+pub(super) fn groups(mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let len = match rows.len().saturating_sub(GROUP_ROWS) {
+            0 => rows.len(),
+            1 | 2 => GROUP_ROWS - TILE_ROWS,
+            _ => GROUP_ROWS,
+        };
+        rows.start += len;
+        (len > 0).then(|| rows.start - len..rows.start)
+    })
 }
 
 /// Copies whole strips of `rows` into `gathered`, for as long as the rows are adjacent in memory.

@@ -8,7 +8,7 @@ use super::layout::Part;
 use super::left::{Left, NEIGHBOURS};
 use super::pack::pack;
 use super::task::{Panels, TASK_SCRATCH_LEN, Task, pieces};
-use super::tile::{Block, TILE_ROWS, strip};
+use super::tile::{Block, Strips, multiply};
 use crate::vector::Vector;
 
 /// Rows that are paired together: whole tiles, and whole cache lines of a transposed operand.
@@ -63,10 +63,13 @@ impl Task<'_> {
             }
             // SAFETY: the caller's contract; these rows and columns lie in the task's rectangle.
             unsafe {
-                for (c_rows, rows) in c_rows.chunks(TILE_ROWS).zip(offsets.chunks(TILE_ROWS)) {
-                    let left = Left::copied(left, &rows[..c_rows.len()], pairs);
-                    strip::<V, WIDTH>(&paired, left, target, c_rows, 0);
-                }
+                let strips = Strips {
+                    left: Left::copied(left, &offsets[..c_rows.len()], pairs),
+                    target,
+                    c_rows,
+                    rows_after: 0,
+                };
+                multiply::<V, WIDTH>(&paired, strips);
                 if block.is_last {
                     self.finish_rows(c_rows, block.columns.clone(), block.epilogue);
                 }
