@@ -162,7 +162,7 @@ fn time(graph: &Graph, inputs: &NamedTensors, options: SessionOptions, seconds: 
 }
 
 fn profile(graph: &Graph, inputs: &NamedTensors, options: SessionOptions) -> Outcome {
-    const RUNS: usize = 10;
+    const RUNS: usize = 50;
     let mut session = inference(graph, options)?;
     feed(&mut session, graph, inputs)?;
     session.run()?;
@@ -181,10 +181,10 @@ fn profile(graph: &Graph, inputs: &NamedTensors, options: SessionOptions) -> Out
         }
     }
     for (op, milliseconds) in ops {
-        println!("{milliseconds:8.2}   {op}");
+        println!("{milliseconds:8.3}   {op}");
     }
     for (kind, milliseconds) in kinds {
-        println!("{milliseconds:8.2} {kind}");
+        println!("{milliseconds:8.3} {kind}");
     }
     Ok(())
 }

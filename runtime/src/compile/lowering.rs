@@ -1,6 +1,7 @@
 //! Turns a graph, its anchors and its loss into one program for a micro-batch.
 
 use super::autodiff::differentiate;
+use super::narrowing::Narrowing;
 use super::passes::remove_reshapes;
 use crate::error::{Result, ensure, invalid};
 use crate::graph::{Graph, Role, TensorId, TensorInfo};
@@ -89,6 +90,10 @@ impl Lowering {
         flow: &DataFlow,
         optimizer: Option<&Optimizer>,
     ) -> Result<()> {
+        let narrowing = match optimizer {
+            Some(_) => Narrowing::none(graph),
+            None => Narrowing::new(graph, flow),
+        };
         // Tensors are numbered in the order that they were added, and so are the nodes.
         let mut nodes = graph.nodes.iter().enumerate();
         while let Some(info) = graph.tensors.get(self.values.len()) {
@@ -103,8 +108,7 @@ impl Lowering {
                 .iter()
                 .map(|input| input.map(|id| self.values[id.index].clone()))
                 .collect();
-            let outputs =
-                crate::ops::lower(&mut self.program, graph, node, &inputs, node.outputs.len());
+            let outputs = narrowing.lower(&mut self.program, graph, node, inputs);
             for (mut value, &id) in outputs
                 .map_err(|error| graph.blame((index, error)))?
                 .into_iter()

@@ -4,6 +4,7 @@ mod autodiff;
 pub(crate) mod bf16;
 pub(crate) mod fusion;
 mod lowering;
+mod narrowing;
 pub(crate) mod passes;
 mod plan;
 mod split;

@@ -131,6 +131,14 @@ pub(crate) fn find(name: &str) -> Result<&'static Operator> {
         .ok_or_else(|| invalid!("there is no op `{name}`"))
 }
 
+/// Whether each element of the op's output depends only on the same element of each input, as
+/// those broadcast.
+pub(crate) fn is_elementwise(name: &str) -> bool {
+    let mut functions = activation::OPERATORS.iter().chain(arithmetic::OPERATORS);
+    functions.any(|operator| operator.name == name)
+        || ["Cast", "Identity", "IsNaN", "Where"].contains(&name)
+}
+
 /// The name of every op.
 #[cfg(test)]
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {

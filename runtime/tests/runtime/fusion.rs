@@ -223,6 +223,84 @@ fn attention_as_exporters_write_it() {
     }
 }
 
+/// A transformer's layer over `[2, 7, 12]`, with a mask.
+fn encoder_layer(builder: &mut Builder, x: TensorId, mask: TensorId) -> Result<TensorId> {
+    let dense = |builder: &mut Builder, x| {
+        let (matrix, bias) = (weight(builder, &[12, 12])?, weight(builder, &[12])?);
+        let product = builder.matmul(x, matrix)?;
+        builder.add(product, bias)
+    };
+    let mut heads = |order: [i64; 4]| {
+        let all = dense(builder, x)?;
+        let split = builder.reshape(all, &[2, 7, 3, 4])?;
+        transposed(builder, split, &order)
+    };
+    let (queries, keys) = (heads([0, 2, 1, 3])?, heads([0, 2, 3, 1])?);
+    let values = heads([0, 2, 1, 3])?;
+    let mut y = builder.matmul(queries, keys)?;
+    y = builder.add(y, mask)?;
+    y = plain(builder, "Softmax", &[y])?;
+    y = builder.matmul(y, values)?;
+    y = transposed(builder, y, &[0, 2, 1, 3])?;
+    y = builder.reshape(y, &[2, 7, 12])?;
+    y = dense(builder, y)?;
+    let (sum, scale) = (builder.add(x, y)?, weight(builder, &[12])?);
+    y = plain(builder, "LayerNormalization", &[sum, scale])?;
+    y = dense(builder, y)?;
+    let gate = plain(builder, "Sigmoid", &[y])?;
+    y = builder.mul(y, gate)?;
+    builder.add(sum, y)
+}
+
+fn picked(builder: &mut Builder, x: TensorId, axis: i64, index: i64) -> Result<TensorId> {
+    let index = constant(builder, arr0(index))?;
+    builder.op("Gather", &[x, index], Attributes::new().with("axis", axis))
+}
+
+#[test]
+fn only_the_token_that_is_read_is_computed() {
+    // A `Gather` of all that was computed has no step.
+    for (mask, axis, index, merged) in [
+        ([2, 1, 1, 7], 1, 0, &["Gather"][..]),
+        ([1, 1, 7, 7], -2, -1, &["Gather"]),
+        ([2, 1, 7, 7], 0, 1, &[]),
+        ([2, 1, 7, 7], 2, 5, &[]),
+    ] {
+        let build: Build = &|builder, x| {
+            let mut y = encoder_layer(builder, x[0], x[1])?;
+            y = encoder_layer(builder, y, x[1])?;
+            y = picked(builder, y, axis, index)?;
+            plain(builder, "Tanh", &[y])
+        };
+        check(&[&[2, 7, 12], &mask], build, merged);
+    }
+}
+
+#[test]
+fn tokens_that_mix_or_have_another_reader_are_all_computed() {
+    let endings: [Build; 4] = [
+        &|builder, y| builder.op("Softmax", y, Attributes::new().with("axis", 1)),
+        &|builder, y| {
+            let (scale, along) = (weight(builder, &[12])?, Attributes::new().with("axis", 1));
+            builder.op("LayerNormalization", &[y[0], scale], along)
+        },
+        &|builder, y| builder.reshape(y[0], &[12, 7, 2]),
+        &|builder, y| {
+            let mut other = picked(builder, y[0], 1, 2)?;
+            other = builder.reshape(other, &[2, 1, 12])?;
+            builder.add(y[0], other)
+        },
+    ];
+    for ending in endings {
+        let build: Build = &|builder, x| {
+            let mut y = encoder_layer(builder, x[0], x[1])?;
+            y = ending(builder, &[y])?;
+            picked(builder, y, 1, 3)
+        };
+        check(&[&[2, 7, 12], &[7, 7]], build, &[]);
+    }
+}
+
 #[test]
 fn a_product_reads_through_a_copy_only_where_that_finds_the_same_elements() {
     // Rows that straddle the slice's gaps or span them, rows in reverse, and every other column.
