@@ -127,11 +127,15 @@ impl Depthwise {
             projection,
             target: Target(output.as_mut_ptr()),
         };
-        pool.for_each(0..shares, |share, scratch| {
+        let run = |share: usize, scratch: &mut Scratch| {
             let own = rows * share / shares..rows * (share + 1) / shares;
             // SAFETY: the buffers were checked, and each share has rows of its own.
             unsafe { with_vectors!(fused.isa, job.rows(own, scratch)) }
-        });
+        };
+        match is_small {
+            true => pool.for_each(0..1, run),
+            false => pool.for_each_share(|thread| pool.share_of(shares, thread), run),
+        }
     }
 }
 
@@ -319,12 +323,13 @@ impl Stretch<'_> {
                 }
                 add_columns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
             }
+            // Either way, this makes every zero positive.
             let bias = match self.bias {
-                Some(bias) => V::load(bias.as_ptr().add(channel)),
+                Some(bias) => V::load(bias.as_ptr().add(channel)).plus_zero(),
                 None => V::splat(0.0),
             };
             for sum in &mut sums {
-                *sum = sum.plus_zero().plus(bias);
+                *sum = sum.plus(bias);
             }
             if let Some(cheap) = self.cheap {
                 cheap.apply(&mut sums);

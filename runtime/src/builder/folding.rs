@@ -58,7 +58,7 @@ fn evaluate(mut program: Program, outputs: &[Value]) -> Result<Vec<Tensor>> {
         areas.push(area);
     }
     let (rows, pool) = (program.batch_size, Pool::new(1)?);
-    let executable = Executable::new(program, &mut memory, 1)?;
+    let executable = Executable::new(program, &mut memory, 1, 1)?;
     let context = Context::new(crate::Isa::default(), &pool, rows);
     for instructions in [&executable.prologue, &executable.body] {
         memory

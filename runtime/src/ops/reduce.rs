@@ -68,7 +68,14 @@ fn sum_of_squares(program: &mut Program, x: &Value, axes: &[usize]) -> BufferId 
 fn mean(program: &mut Program, x: &Value, axes: &[usize]) -> BufferId {
     let count: usize = axes.iter().map(|&axis| x.shape[x.order[axis]]).product();
     let count = program.whole_number(count as i64, x.dtype.lane());
-    let total = sum(program, x, axes);
+    // An image's rows are summed first, each by the thread that has it in its cache.
+    let total = match *axes {
+        [down, across] if across + 1 < x.rank() => {
+            let rows = sum(program, x, &[across]);
+            sum(program, &x.with_buffer(rows), &[down])
+        }
+        _ => sum(program, x, axes),
+    };
     QUOTIENT.zip(program, total, count)
 }
 

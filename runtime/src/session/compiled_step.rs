@@ -158,8 +158,9 @@ impl CompiledStep {
         fusion::stream_images(&mut program, same_stage);
         let (stages, batch_size) = (options.ipus_per_replica, program.batch_size);
         let slots = Pipeline::slots(stages, flow.accumulation * replicas);
-        let Executable { prologue, body } = Executable::new(program, memory, slots)?;
-        let after_update = Executable::new(after_update, memory, 1)?.body;
+        let Executable { prologue, body } =
+            Executable::new(program, memory, slots, options.threads.div_ceil(stages))?;
+        let after_update = Executable::new(after_update, memory, 1, 1)?.body;
         let stage_of = |node| plan.ipu_of(node);
         let pipeline = Pipeline::new(body, stage_of, stages, slots, options.threads)?;
         Ok(Self {

@@ -25,7 +25,7 @@ use crate::finish::{Finish, Fused, Operands};
 use crate::isa::Isa;
 use crate::threads::{Pool, Target};
 use layout::outputs_are_disjoint;
-use partition::{LEAST_PARALLEL_WORK, Partition};
+use partition::{LEAST_PARALLEL_WORK, Partition, Reading};
 use std::ops::Range;
 use task::{Task, has_pairs, panel_width};
 
@@ -91,28 +91,52 @@ impl Product {
             "the matrices of a product must lie in their buffers"
         );
         let target = Target(output.as_mut_ptr());
-        let tasks = self.parts.iter().enumerate().flat_map(|(index, part)| {
-            let is_sparse = sparse::pays(part, left, self.is_bf16 && has_pairs(isa));
-            let partition = Partition::new(part, pool.threads(), panel_width(isa), is_sparse);
-            (0..part.c.batches.len() * partition.count).map(move |task| {
-                let [rows, columns] = partition.get(task % partition.count);
-                let batch = task / partition.count;
-                Task {
-                    rows,
-                    columns,
-                    is_sparse,
-                    ..self.task(isa, [index, batch], [left, right], operands, target)
-                }
-            })
-        });
-        // SAFETY: `new` checked that the parts are well formed and that their outputs are disjoint.
-        // The assertion above checked that they fit. A `Partition`'s rectangles do not overlap.
-        let run = |task: Task, scratch: &mut _| unsafe { task.run(isa, scratch) };
+        // A bit for each part, as long as they last. The choice changes no result.
+        let is_sparse =
+            |part| sparse::pays(part, left, self.is_bf16 && has_pairs(isa), pool.threads());
+        let sparse_parts = (self.parts.iter().take(u128::BITS as usize).rev())
+            .fold(0, |bits, part| bits << 1 | u128::from(is_sparse(part)));
+        let share = |thread: usize| {
+            self.parts
+                .iter()
+                .enumerate()
+                .flat_map(move |(index, part)| {
+                    let is_sparse = sparse_parts >> (index % u128::BITS as usize) & 1 == 1;
+                    let reading = Reading {
+                        panel_width: panel_width(isa),
+                        is_packed: self.packed_lines.is_some(),
+                        is_sparse,
+                    };
+                    let partition = Partition::new(part, pool.threads(), reading);
+                    let count = part.c.batches.len() * partition.count();
+                    // Parts that are too small to cut go to each thread in turn.
+                    let turn = if count < pool.threads() { index } else { 0 };
+                    pool.share_of(count, (thread + turn) % pool.threads())
+                        .map(move |task| {
+                            let [rows, columns] = partition.get(task % partition.count());
+                            ([index, task / partition.count()], rows, columns, is_sparse)
+                        })
+                })
+        };
+        let run = |(matrix, rows, columns, is_sparse), scratch: &mut _| {
+            let task = Task {
+                rows,
+                columns,
+                is_sparse,
+                ..self.task(isa, matrix, [left, right], operands, target)
+            };
+            // SAFETY: `new` checked that the parts are well formed and that their outputs are
+            // disjoint. The assertion above checked that they fit. A `Partition`'s rectangles do
+            // not overlap.
+            unsafe { task.run(isa, scratch) }
+        };
         if self.parts.iter().map(Part::work).sum::<usize>() >= LEAST_PARALLEL_WORK {
-            pool.for_each(tasks, run);
+            pool.for_each_share(share, run);
         } else {
-            pool.for_each(std::iter::once(tasks), |tasks, scratch| {
-                tasks.for_each(|task| run(task, scratch))
+            pool.for_each(std::iter::once(()), |(), scratch| {
+                (0..pool.threads())
+                    .flat_map(share)
+                    .for_each(|task| run(task, scratch))
             });
         }
     }

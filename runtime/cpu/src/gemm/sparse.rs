@@ -26,7 +26,7 @@ const LEAST_COLUMNS: usize = 64;
 /// Whether the sparse path is likely to be faster. It is if at least a quarter of a sample of the
 /// part's left operand, which lies in `left`, is zero. Against a dense path that takes its terms
 /// `in_pairs`, it needs three quarters.
-pub(super) fn pays(part: &Part, left: &[f32], in_pairs: bool) -> bool {
+pub(super) fn pays(part: &Part, left: &[f32], in_pairs: bool, threads: usize) -> bool {
     const SAMPLES: u32 = 128;
     if part.multiply_adds() < LEAST_WORK || part.c.columns.len() < LEAST_COLUMNS {
         return false;
@@ -35,9 +35,10 @@ pub(super) fn pays(part: &Part, left: &[f32], in_pairs: bool) -> bool {
     // all three.
     let a = &part.a;
     let axes = [
-        (&a.batches, 0xd1b5_4a33),
-        (&a.rows, 0xabc9_8389),
-        (&a.columns, 0x8cb9_2ba7),
+        (&a.batches[..], 0xd1b5_4a33),
+        // The other rows may lie in other cores' caches.
+        (&a.rows[..a.rows.len().div_ceil(threads)], 0xabc9_8389),
+        (&a.columns[..], 0x8cb9_2ba7),
     ];
     let is_zero = |sample: &u32| {
         let offsets = axes.map(|(offsets, step)| {

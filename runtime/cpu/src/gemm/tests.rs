@@ -2,7 +2,7 @@
 //! with bf16 is right on a machine without it.
 
 use super::layout::outputs_are_disjoint;
-use super::{Matrices, Offsets, Part, Partition, Product};
+use super::{Matrices, Offsets, Part, Partition, Product, Reading};
 use crate::finish::{Action, Finish, Operand, Operands};
 use crate::isa::Isa;
 use crate::math::round_bf16;
@@ -69,20 +69,22 @@ fn a_partition_covers_each_element_once() {
         (5000, 4099),
         (300_000, 1),
         (700, 700),
+        (49, 200_000),
     ] {
         let part = part(
             &[0],
             &Vec::from_iter((0..rows).map(|row| row * columns)),
             columns,
         );
-        for (threads, width, is_sparse) in [
-            (1, 16, false),
-            (2, 64, false),
-            (3, 16, true),
-            (16, 64, false),
-        ] {
-            let partition = Partition::new(&part, threads, width, is_sparse);
-            let rectangles = Vec::from_iter((0..partition.count).map(|index| partition.get(index)));
+        for case in 0..32 {
+            let reading = Reading {
+                panel_width: [16, 64][case % 2],
+                is_packed: case & 2 != 0,
+                is_sparse: case & 4 != 0,
+            };
+            let partition = Partition::new(&part, [1, 2, 3, 16][case / 8], reading);
+            let rectangles =
+                Vec::from_iter((0..partition.count()).map(|index| partition.get(index)));
             for (index, own) in rectangles.iter().enumerate() {
                 assert!(
                     own[0].end <= rows && own[1].end <= columns,

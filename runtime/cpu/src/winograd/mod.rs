@@ -141,7 +141,8 @@ impl Winograd {
         };
         let part =
             |len: usize, index: usize, count: usize| len * index / count..len * (index + 1) / count;
-        pool.for_each(0..blocks * shares, |task, scratch| {
+        let tasks = |thread| pool.share_of(blocks * shares, thread);
+        pool.for_each_share(tasks, |task, scratch| {
             let (tiles, groups) = (
                 part(tiles, task / shares, blocks),
                 part(groups, task % shares, shares),

@@ -70,10 +70,14 @@ impl Sum {
     /// Adds the rows of `block`, from column `first` on, in order.
     #[inline(always)]
     fn columns(&self, block: &[f32], first: usize, totals: &mut [f32]) {
-        // When there are few columns, their sums are held in registers. In memory, each row would
+        // With few columns or few rows, the sums are held in registers. In memory, each row would
         // wait for the store of the row before.
         let (strips, _) = totals.as_chunks_mut::<32>();
-        let in_strips = if self.inner <= 128 { strips.len() } else { 0 };
+        let in_strips = if self.inner <= 128 || self.count <= 64 {
+            strips.len()
+        } else {
+            0
+        };
         for (index, strip) in strips[..in_strips].iter_mut().enumerate() {
             let mut held = [0.0; 32];
             for row in block.chunks_exact(self.inner) {

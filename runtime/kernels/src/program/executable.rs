@@ -6,6 +6,9 @@ use crate::error::{Error, Result};
 use std::collections::HashMap;
 use std::time::Instant;
 
+/// The most memory that is spent on keeping threads out of each other's cache lines.
+const MOST_SPARE_BYTES: usize = 64 << 20;
+
 /// A kernel with the places of its buffers.
 pub struct Instruction {
     kernel: Box<dyn Kernel>,
@@ -25,8 +28,14 @@ pub struct Executable {
 }
 
 impl Executable {
-    /// Plans the memory of `program`, with `slots` copies of its activations.
-    pub fn new(mut program: Program, memory: &mut Memory, slots: usize) -> Result<Self> {
+    /// Plans the memory of `program`, with `slots` copies of its activations, for steps that each run
+    /// on so many `threads`.
+    pub fn new(
+        mut program: Program,
+        memory: &mut Memory,
+        slots: usize,
+        threads: usize,
+    ) -> Result<Self> {
         let is_fixed = |step: &Step| {
             step.outputs
                 .iter()
@@ -36,8 +45,13 @@ impl Executable {
             .into_iter()
             .partition(is_fixed);
         place_constants(&mut program, memory, prologue.iter().chain(&body))?;
-        place_computed(&mut program, memory, &prologue, &body, Rows::Single)?;
-        place_computed(&mut program, memory, &body, &[], Rows::PerSlot(slots))?;
+        let fixed = Layout::new(&program, &prologue, &body, Arena::default());
+        fixed.place(&mut program, memory, Rows::Single)?;
+        let tight = Layout::new(&program, &body, &[], Arena::default());
+        let roomy = (threads > 1)
+            .then(|| Layout::new(&program, &body, &[], Arena::by_size()))
+            .filter(|roomy| roomy.bytes.saturating_sub(tight.bytes) * slots <= MOST_SPARE_BYTES);
+        (roomy.unwrap_or(tight)).place(&mut program, memory, Rows::PerSlot(slots))?;
         let finish = |steps: Vec<Step>| {
             steps
                 .into_iter()
@@ -162,43 +176,51 @@ fn place_constants<'a>(
     Ok(())
 }
 
-/// Places the outputs of `steps` in a new area. Those that `later` reads keep their room.
-fn place_computed(
-    program: &mut Program,
-    memory: &mut Memory,
-    steps: &[Step],
-    later: &[Step],
-    rows: Rows,
-) -> Result<()> {
-    let mut last_use = HashMap::new();
-    for (index, step) in steps.iter().chain(later).enumerate() {
-        last_use.extend(
-            step.inputs
+/// Where computed buffers lie in an area of their own.
+struct Layout {
+    offsets: HashMap<BufferId, usize>,
+    bytes: usize,
+}
+
+impl Layout {
+    /// Finds room for the outputs of `steps`. Those that `later` reads keep it.
+    fn new(program: &Program, steps: &[Step], later: &[Step], mut arena: Arena) -> Self {
+        let mut last_use = HashMap::new();
+        for (index, step) in steps.iter().chain(later).enumerate() {
+            last_use.extend(
+                step.inputs
+                    .iter()
+                    .chain(&step.outputs)
+                    .map(|&id| (id, index)),
+            );
+        }
+        let mut offsets = HashMap::new();
+        for (index, step) in steps.iter().enumerate() {
+            for &id in &step.outputs {
+                if matches!(program.buffer(id).source, Source::Computed) {
+                    offsets.insert(id, arena.take(program.bytes(id)));
+                }
+            }
+            let ending = step
+                .inputs
                 .iter()
                 .chain(&step.outputs)
-                .map(|&id| (id, index)),
-        );
-    }
-    let mut arena = Arena::default();
-    let mut offsets = HashMap::new();
-    for (index, step) in steps.iter().enumerate() {
-        for &id in &step.outputs {
-            if matches!(program.buffer(id).source, Source::Computed) {
-                offsets.insert(id, arena.take(program.bytes(id)));
-            }
+                .filter(|id| last_use[*id] == index);
+            ending
+                .filter_map(|id| offsets.get(id))
+                .for_each(|&offset| arena.release(offset));
         }
-        let ending = step
-            .inputs
-            .iter()
-            .chain(&step.outputs)
-            .filter(|id| last_use[*id] == index);
-        ending
-            .filter_map(|id| offsets.get(id))
-            .for_each(|&offset| arena.release(offset));
+        Self {
+            offsets,
+            bytes: arena.peak,
+        }
     }
-    let area = memory.add_area(arena.peak, rows)?;
-    for (id, offset) in offsets {
-        program.place(id, area, offset);
+
+    fn place(self, program: &mut Program, memory: &mut Memory, rows: Rows) -> Result<()> {
+        let area = memory.add_area(self.bytes, rows)?;
+        for (id, offset) in self.offsets {
+            program.place(id, area, offset);
+        }
+        Ok(())
     }
-    Ok(())
 }
