@@ -85,9 +85,12 @@ pub fn is_number(cell: &str) -> bool {
 /// `True` or `False`, in the letter case of any tool.
 #[inline]
 pub fn truth_value(cell: &str) -> Option<bool> {
-    [("false", false), ("true", true)]
-        .into_iter()
-        .find_map(|(word, value)| cell.eq_ignore_ascii_case(word).then_some(value))
+    // A column has either word at random, so no branch here tells them apart.
+    let (head, last) = (cell.as_bytes().first_chunk()?, cell.as_bytes().last()?);
+    let (head, last) = (u32::from_le_bytes(*head) | 0x2020_2020, last | 0x20);
+    let is = |word: &[u8; 4], length| (head == u32::from_le_bytes(*word)) & (cell.len() == length);
+    let truth = is(b"true", 4);
+    (truth | is(b"fals", 5) & (last == b'e')).then_some(truth)
 }
 
 /// What a cell shows about its table's decimal mark.
@@ -113,6 +116,23 @@ pub fn evidence(cell: &str) -> Evidence {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_two_whole_words_are_truth_values() {
+        for (cells, want) in [
+            (&["true", "True", "TRUE"][..], Some(true)),
+            (&["false", "False", "FALSE"], Some(false)),
+            (
+                &["", "tru", "truee", "fals", "falsy", "falsee", "trué"],
+                None,
+            ),
+        ] {
+            assert!(
+                cells.iter().all(|cell| truth_value(cell) == want),
+                "{cells:?}"
+            );
+        }
+    }
 
     #[test]
     fn each_mark_reads_its_own_numbers_only() {

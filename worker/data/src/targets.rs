@@ -20,10 +20,11 @@ pub fn learn_scales(train: &mut DataSet, needs: &Needs) {
     };
     let before = needs.schema.as_ref().and_then(|it| it.columns.as_ref());
     if encoding.target_scales.is_empty() || before.is_none_or(|it| it.labels != columns.labels) {
-        let (mut moments, mut values) = (vec![Moments::default(); width], vec![0.0; width]);
-        for index in 0..train.selection.len() {
-            labels.copy_row(train.selection.row(index), &mut values);
-            (moments.iter_mut().zip(&values)).for_each(|(sums, &value)| sums.add(value));
+        let mut moments = vec![Moments::default(); width];
+        for row in (0..train.selection.len()).map(|index| train.selection.row(index)) {
+            for (index, sums) in moments.iter_mut().enumerate() {
+                sums.add(labels.value(row, index));
+            }
         }
         let scales = moments
             .iter()

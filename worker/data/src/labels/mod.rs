@@ -369,6 +369,12 @@ impl Labels {
         }
     }
 
+    /// One of a sample's [`Target::Values`].
+    #[inline]
+    pub(crate) fn value(&self, row: usize, index: usize) -> f32 {
+        self.array.get(row, index) as f32
+    }
+
     fn class(&self, row: usize) -> usize {
         match &self.renumbering {
             Some(classes) => classes[&(self.array.get(row, 0) as i64)],

@@ -11,6 +11,7 @@ use crate::wording::{USE_A_JOB, excerpt, listed};
 
 /// Fewer different names than this say too little about whether they would repeat.
 const TELLING_NAMES: usize = 8;
+const ROWS_AT_ONCE: usize = 128;
 
 /// Refuses the text columns whose names would not recur in new rows.
 pub fn refuse_free_text(names: &[String], features: &[Feature]) -> Result<()> {
@@ -94,13 +95,23 @@ pub fn learn(
     let mut moments = vec![Moments::default(); features.len()];
     let unseen = |feature: &Feature| vec![false; feature.names.counted.len()];
     let mut seen = Vec::from_iter(features.iter().map(unseen));
-    for index in 0..training.len() {
-        let row = &cells.as_chunks().0[training.row(index) * features.len()..];
-        for ((&cell, moments), seen) in row.iter().zip(&mut moments).zip(&mut seen) {
-            match f32::from_le_bytes(cell) {
-                cell if cell.is_nan() => {}
-                number if seen.is_empty() => moments.add(number),
-                code => seen[code as usize] = true,
+    // Column by column, so that the sums stay in registers, over rows that stay in the cache.
+    let (cells, mut starts) = (cells.as_chunks().0, Vec::new());
+    for first in (0..training.len()).step_by(ROWS_AT_ONCE) {
+        let rows = first..training.len().min(first + ROWS_AT_ONCE);
+        starts.clear();
+        starts.extend(rows.map(|index| training.row(index) * features.len()));
+        for (column, (moments, seen)) in moments.iter_mut().zip(&mut seen).enumerate() {
+            let values = starts
+                .iter()
+                .map(|start| f32::from_le_bytes(cells[start + column]));
+            let values = values.filter(|value| !value.is_nan());
+            if seen.is_empty() {
+                let mut sums = *moments;
+                values.for_each(|number| sums.add(number));
+                *moments = sums;
+            } else {
+                values.for_each(|code| seen[code as u32 as usize] = true);
             }
         }
     }

@@ -62,21 +62,51 @@ impl PlainRows {
     fn number(self, bytes: &[u8], start: usize) -> Option<(f64, usize)> {
         let is_negative = *bytes.get(start)? == b'-';
         let first = start + usize::from(is_negative);
-        let (mut whole, mut end) = digits(bytes, first, 0)?;
-        let (mut count, mut places) = (end - first, 0);
-        if bytes[end] == self.mark {
-            let fraction = end + 1;
-            (whole, end) = digits(bytes, fraction, whole)?;
-            places = end - fraction;
-            count += places;
-        }
+        let (whole, places, end) = match self.short_decimal(word_at(bytes, first)?) {
+            Some((whole, places, length)) => (whole, places, first + length),
+            None => self.long_decimal(bytes, first)?,
+        };
         // Both operands are exact, so the quotient is rounded as parsing would round it.
-        let is_exact = (1..=DIGITS_MAX).contains(&count) && whole <= 1 << 53;
-        (is_exact && self.ends_cell(bytes[end])).then(|| {
+        (end > first && self.ends_cell(bytes[end])).then(|| {
             let size = whole as i64 as f64 / POWERS_OF_TEN[places];
             let sign = u64::from(is_negative) << 63;
             (f64::from_bits(size.to_bits() | sign), end)
         })
+    }
+
+    /// The digits that `word` starts with as a whole number, how many follow the mark, and their
+    /// length in bytes, if they end within the word. That is 0 if there are none.
+    #[inline(always)]
+    fn short_decimal(self, word: u64) -> Option<(u64, usize, usize)> {
+        let values = word ^ (ONES * u64::from(b'0'));
+        let others = non_digits(values);
+        let before = others.trailing_zeros() / 8;
+        let has_mark = word.unbounded_shr(8 * before) as u8 == self.mark;
+        let length = (others & others.wrapping_sub(has_mark.into())).trailing_zeros() / 8;
+        let count = length - u32::from(has_mark);
+        (length < 8).then(|| {
+            let integer = (1 << (8 * before)) - 1;
+            let closed_up = values & integer | values >> 8 & !integer;
+            let length = if count == 0 { 0 } else { length };
+            (
+                first_digits(closed_up, count),
+                (count - before) as usize,
+                length as usize,
+            )
+        })
+    }
+
+    /// The same for any length, with the place of the byte after them, if an `f64` holds them.
+    #[inline(always)]
+    fn long_decimal(self, bytes: &[u8], first: usize) -> Option<(u64, usize, usize)> {
+        let (mut whole, mut end) = digits(bytes, first, 0)?;
+        let (count, mut places) = (end - first, 0);
+        if bytes[end] == self.mark {
+            let fraction = end + 1;
+            (whole, end) = digits(bytes, fraction, whole)?;
+            places = end - fraction;
+        }
+        (count + places <= DIGITS_MAX && whole <= 1 << 53).then_some((whole, places, end))
     }
 
     /// Any other cell, and the place of the byte that ends it.
@@ -117,6 +147,23 @@ fn find_any<const N: usize>(bytes: &[u8], wanted: [u8; N]) -> Option<usize> {
     }
 }
 
+/// The top bit of each byte that is 10 or more.
+#[inline(always)]
+fn non_digits(values: u64) -> u64 {
+    // Adding 118 sets it. A carry comes only from a byte beyond ASCII, where every number has ended.
+    (values.wrapping_add(ONES * 118) | values) & (ONES << 7)
+}
+
+/// The number whose digits are the first `count` bytes of `values`.
+#[inline(always)]
+fn first_digits(values: u64, count: u32) -> u64 {
+    let mut sum = values.unbounded_shl(64 - 8 * count);
+    // Neighbours join into numbers of two digits, then four, then eight.
+    sum = (sum * 10 + (sum >> 8)) & 0x00ff_00ff_00ff_00ff;
+    sum = (sum * 100 + (sum >> 16)) & 0x0000_ffff_0000_ffff;
+    (sum * 10_000 + (sum >> 32)) & 0xffff_ffff
+}
+
 /// `number` with the digits from `at` on appended, and the place of the byte after them.
 #[inline(always)]
 fn digits(bytes: &[u8], mut at: usize, mut number: u64) -> Option<(u64, usize)> {
@@ -133,17 +180,10 @@ fn digits(bytes: &[u8], mut at: usize, mut number: u64) -> Option<(u64, usize)> 
     ];
     loop {
         let values = word_at(bytes, at)? ^ (ONES * u64::from(b'0'));
-        // Adding 118 sets the top bit of a byte from 10 on. A carry spoils only later bytes.
-        let others = (values.wrapping_add(ONES * 118) | values) & (ONES << 7);
-        let count = others.trailing_zeros() / 8;
-        let mut sum = values.unbounded_shl(64 - 8 * count);
-        // Neighbours join into numbers of two digits, then four, then eight.
-        sum = (sum * 10 + (sum >> 8)) & 0x00ff_00ff_00ff_00ff;
-        sum = (sum * 100 + (sum >> 16)) & 0x0000_ffff_0000_ffff;
-        sum = (sum * 10_000 + (sum >> 32)) & 0xffff_ffff;
+        let count = non_digits(values).trailing_zeros() / 8;
         number = number
             .wrapping_mul(SCALES[count as usize])
-            .wrapping_add(sum);
+            .wrapping_add(first_digits(values, count));
         at += count as usize;
         if count < 8 {
             return Some((number, at));
