@@ -3,8 +3,9 @@
 use super::layout::Part;
 use super::left::{GROUP_ROWS, Left, gather, gathered_rows, groups};
 use super::pack::pack;
+use super::strips::{Strips, multiply};
 use super::task::{Panels, TASK_SCRATCH_LEN, Task, even_pieces, pieces};
-use super::tile::{Block, Epilogue, Strips, TILE_ROWS, multiply};
+use super::tile::{Block, Epilogue, TILE_ROWS};
 use crate::threads::Scratch;
 use crate::vector::Vector;
 use std::ops::Range;

@@ -10,6 +10,7 @@ mod pack;
 mod pairs;
 mod partition;
 mod sparse;
+mod strips;
 mod sweep;
 mod task;
 #[cfg(test)]

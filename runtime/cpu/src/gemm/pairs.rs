@@ -7,8 +7,9 @@ use super::dense::{BLOCK_LEN, MAX_BLOCK_DEPTH};
 use super::layout::Part;
 use super::left::{Left, NEIGHBOURS};
 use super::pack::pack;
+use super::strips::{Strips, multiply};
 use super::task::{Panels, TASK_SCRATCH_LEN, Task, pieces};
-use super::tile::{Block, Strips, multiply};
+use super::tile::Block;
 use crate::vector::Vector;
 
 /// Rows that are paired together: whole tiles, and whole cache lines of a transposed operand.
