@@ -170,6 +170,8 @@ fn doubtful_columns_and_short_rows_are_warned_of() {
     for (content, warning) in [
         ("PassengerId,y\n1,0\n2,1\n", "If it is an id"),
         ("c,y\nOslo,0\noslo,1\n", "two categories"),
+        ("c,y\nNew York,0\nNew\u{a0}York,1\n", "two categories"),
+        ("c,y\nOslo,0\nRome,1\nGrand Total,1\n", "remove that row"),
         ("y,a,b\n0,1,2\n1,3\n", "row 3 ends after 2 of 3 cells"),
     ] {
         assert!(table(content, "").unwrap().warnings()[0].contains(warning));

@@ -97,6 +97,9 @@ pub fn unknown_names(
     })
 }
 
+/// What spreadsheets call a row that adds up the others.
+const TOTALS: [&str; 5] = ["total", "totals", "subtotal", "grand total", "sum"];
+
 /// A warning about a training split's column that is probably not what its user thinks.
 pub fn doubt(name: &str, treatment: &Treatment) -> Option<String> {
     let name = excerpt(name);
@@ -108,8 +111,16 @@ pub fn doubt(name: &str, treatment: &Treatment) -> Option<String> {
         Treatment::Categories(categories) => {
             let mut seen = HashMap::new();
             categories.iter().find_map(|one| {
-                let other = excerpt(seen.insert(one.to_lowercase(), one)?);
-                let one = excerpt(one);
+                let words = Vec::from_iter(one.split_whitespace())
+                    .join(" ")
+                    .to_lowercase();
+                if TOTALS.contains(&words.trim_end_matches(':')) {
+                    return Some(format!(
+                        "in column {name:?}, {one:?} is taken for a category. If its row adds up \
+                         the others, remove that row"
+                    ));
+                }
+                let (other, one) = (excerpt(seen.insert(words, one)?), excerpt(one));
                 Some(format!(
                     "in column {name:?}, {other:?} and {one:?} are taken as two categories"
                 ))
