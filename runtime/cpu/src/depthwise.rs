@@ -127,15 +127,11 @@ impl Depthwise {
             projection,
             target: Target(output.as_mut_ptr()),
         };
-        let run = |share: usize, scratch: &mut Scratch| {
+        pool.for_each_index(shares, |share, scratch| {
             let own = rows * share / shares..rows * (share + 1) / shares;
             // SAFETY: the buffers were checked, and each share has rows of its own.
             unsafe { with_vectors!(fused.isa, job.rows(own, scratch)) }
-        };
-        match is_small {
-            true => pool.for_each(0..1, run),
-            false => pool.for_each_share(|thread| pool.share_of(shares, thread), run),
-        }
+        });
     }
 }
 

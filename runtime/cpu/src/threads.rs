@@ -123,6 +123,14 @@ impl Pool {
         });
     }
 
+    /// [`for_each_share`](Self::for_each_share) over `0..count`. A single item wakes no worker.
+    pub(crate) fn for_each_index(&self, count: usize, work: impl Fn(usize, &mut Scratch) + Sync) {
+        match count {
+            0 | 1 => self.for_each(0..count, work),
+            _ => self.for_each_share(|thread| self.share_of(count, thread), work),
+        }
+    }
+
     /// The part of `0..count` that falls to `thread`.
     pub(crate) fn share_of(&self, count: usize, thread: usize) -> Range<usize> {
         let edge = |thread: usize| (count * thread).div_ceil(self.threads());

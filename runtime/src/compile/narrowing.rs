@@ -88,10 +88,7 @@ impl Narrowing {
             Some(Attribute::Int(axis)) => *axis,
             _ => default,
         };
-        let resolved = |at: i64, len: usize| {
-            let from_start = if at < 0 { at + len as i64 } else { at };
-            usize::try_from(from_start).ok().filter(|&at| at < len)
-        };
+        let resolved = |at: i64, len: usize| ops::resolve_axis(at, len).ok();
         if node.op_type == "Gather" {
             let axis = resolved(axis_or(0), x.len()).filter(|&axis| x[axis] > 1)?;
             let index = resolved(known_integer(graph, node.inputs[1]?)?, x[axis])?;

@@ -223,7 +223,7 @@ fn bounded(name: &str, value: i64, least: usize) -> Result<usize> {
 }
 
 /// An axis of a tensor of `rank`; a negative one counts from the end.
-pub(super) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
+pub(crate) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
     ensure!(
         (-(rank as i64)..rank as i64).contains(&axis),
         "there is no axis {axis} among {rank}"

@@ -6,7 +6,7 @@
 mod call;
 mod window;
 
-pub(crate) use call::Call;
+pub(crate) use call::{Call, resolve_axis};
 pub(crate) use einsum::Equation;
 pub(crate) use loss::probability_floor;
 

@@ -85,12 +85,9 @@ pub fn is_number(cell: &str) -> bool {
 /// `True` or `False`, in the letter case of any tool.
 #[inline]
 pub fn truth_value(cell: &str) -> Option<bool> {
-    // A column has either word at random, so no branch here tells them apart.
-    let (head, last) = (cell.as_bytes().first_chunk()?, cell.as_bytes().last()?);
-    let (head, last) = (u32::from_le_bytes(*head) | 0x2020_2020, last | 0x20);
-    let is = |word: &[u8; 4], length| (head == u32::from_le_bytes(*word)) & (cell.len() == length);
-    let truth = is(b"true", 4);
-    (truth | is(b"fals", 5) & (last == b'e')).then_some(truth)
+    [("false", false), ("true", true)]
+        .into_iter()
+        .find_map(|(word, value)| cell.eq_ignore_ascii_case(word).then_some(value))
 }
 
 /// What a cell shows about its table's decimal mark.

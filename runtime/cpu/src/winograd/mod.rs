@@ -141,8 +141,7 @@ impl Winograd {
         };
         let part =
             |len: usize, index: usize, count: usize| len * index / count..len * (index + 1) / count;
-        let tasks = |thread| pool.share_of(blocks * shares, thread);
-        pool.for_each_share(tasks, |task, scratch| {
+        pool.for_each_index(blocks * shares, |task, scratch| {
             let (tiles, groups) = (
                 part(tiles, task / shares, blocks),
                 part(groups, task % shares, shares),
